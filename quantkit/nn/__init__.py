@@ -1,0 +1,5 @@
+"""QuantLinear and its kin."""
+
+from quantkit.nn.linear import QuantLinear
+
+__all__ = ["QuantLinear"]
