@@ -1,0 +1,1 @@
+"""Checkpoints on disk: reading, validating and writing them. Nothing here knows transformers."""

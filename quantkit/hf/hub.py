@@ -1,0 +1,96 @@
+"""Find a model by folder or hub name, and read its config."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub import errors, snapshot_download
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING
+
+from quantkit.checkpoint.shards import CONFIG, read_json
+from quantkit.checkpoint.writer import COMPANIONS
+from quantkit.errors import QuantKitError, blame
+
+TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.spm", "tekken.json")
+MAX_BLOCKS = 10_000  # even a skeleton takes time and memory for each
+
+
+def locate(model: str | Path, weights: bool = True) -> Path:
+    """The folder of a model. A hub name is downloaded to the hub's cache; without `weights`, only its small files."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        path = _download(str(model), [*COMPANIONS])
+        for patterns in (["model*.safetensors"], ["pytorch_model*.bin"]) if weights else ():
+            if any(_download(str(model), patterns).glob(patterns[0])):
+                break
+    if not (path / CONFIG).is_file():
+        raise QuantKitError(f"{model} is not a model folder: it has no {CONFIG}")
+    return path
+
+
+def read_config(folder: Path, trust_remote_code: bool = False) -> PreTrainedConfig:
+    stored = read_json(folder / CONFIG)
+    if "auto_map" in stored and stored.get("model_type") not in transformers.CONFIG_MAPPING and not trust_remote_code:
+        raise QuantKitError("this model comes with code of its own; read it, then pass --trust-remote-code to run it")
+    _check_depth(stored)
+    with blame(folder / CONFIG, Exception):  # each family validates in its own way
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def model_class(folder: Path, config: PreTrainedConfig, trust_remote_code: bool = False) -> type[PreTrainedModel]:
+    """The class that the checkpoint was saved from."""
+    names = config.architectures or []
+    if trust_remote_code:
+        for reference in getattr(config, "auto_map", {}).values():
+            if isinstance(reference, str) and reference.rpartition(".")[2] in names:
+                return get_class_from_dynamic_module(reference, folder)
+    for name in names:
+        kind = getattr(transformers, name, None)
+        if isinstance(kind, type) and issubclass(kind, PreTrainedModel):
+            return kind
+    for mapping in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING):
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise QuantKitError(f"transformers {transformers.__version__} has no model class for {config.model_type}")
+
+
+def auto_class_name(model: PreTrainedModel) -> str:
+    """The name under which users load this kind of model."""
+    kind = type(model).__name__
+    for auto, reference in getattr(model.config, "auto_map", {}).items():
+        if auto in dir(transformers) and str(reference).endswith("." + kind):
+            return auto
+    return "AutoModelForCausalLM" if MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None) is type(model) else kind
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase | None:
+    """None if the folder has none, where transformers would make up an empty one."""
+    if not any(path for pattern in TOKENIZER_FILES for path in folder.glob(pattern)):
+        return None
+    with blame(f"cannot load the tokenizer in {folder}", Exception):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*", "original/*"]))
+    except errors.HFValidationError:
+        raise QuantKitError(f"there is no folder {name}") from None
+    except errors.GatedRepoError:
+        raise QuantKitError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from None
+    except errors.RepositoryNotFoundError:
+        raise QuantKitError(f"{name} is neither a folder nor a model on the hub that you have access to") from None
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+        raise QuantKitError(f"{name} is not a folder or in the cache, and the hub cannot be reached") from None
+    except errors.HfHubHTTPError as error:
+        raise QuantKitError(f"the hub refused {name} with status {error.response.status_code}") from None
+
+
+def _check_depth(stored: dict[str, Any]) -> None:
+    for key, value in stored.items():
+        if isinstance(value, dict):
+            _check_depth(value)
+        elif key.endswith(("_layers", "n_layer")) and isinstance(value, int) and value > MAX_BLOCKS:
+            raise QuantKitError(f"{CONFIG} sets {key} to {value:,}; the limit is {MAX_BLOCKS:,}")

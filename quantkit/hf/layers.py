@@ -1,0 +1,134 @@
+"""The matrices of a transformers model: how each kind is read and replaced, and which ones have to stay dense."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from quantkit.checkpoint.manifest import Packed
+from quantkit.errors import QuantKitError
+from quantkit.formats import Format, QuantWeight, Shape
+from quantkit.hf.structure import find_blocks, inside, language_parts, reads_weight_of
+from quantkit.nn import QuantLinear
+
+
+@dataclass
+class Layer:
+    """An `nn.Linear`, seen as a matrix [N, K]. Subclasses adapt the other kinds."""
+
+    model: nn.Module
+    name: str
+    role: str | None = None  # see recipe.Candidate
+    obstacle: str | None = None
+
+    @property
+    def module(self) -> nn.Module:
+        """The dense module that owns the weight."""
+        return self.model.get_submodule(self.name)
+
+    @property
+    def key(self) -> str:
+        """The dense weight's name in a state dict."""
+        return f"{self.name}.weight"
+
+    @property
+    def weight(self) -> Tensor:
+        """[N, K], whatever the module's own layout."""
+        return self.as_matrix(self.model.get_parameter(self.key).data)
+
+    @property
+    def shape(self) -> Shape:
+        n, k = self.weight.shape
+        return n, k
+
+    def as_matrix(self, dense: Tensor) -> Tensor:
+        return dense
+
+    def as_dense(self, matrix: Tensor) -> Tensor:
+        """The inverse of `as_matrix`."""
+        return matrix
+
+    def tensors(self, weight: QuantWeight, like: Tensor) -> dict[str, Tensor]:
+        """What a checkpoint holds in place of the dense weight."""
+        packed = weight.pack() | {"weight": like.new_empty(0)}
+        return {f"{self.name}.{key}": tensor for key, tensor in packed.items()}
+
+    def replace(self, format: Format) -> nn.Module:
+        """Put a packed module in the model, with its tensors still on the meta device."""
+        n, k = self.shape
+        layer = QuantLinear(k, n, format, bias=False, device="meta", dtype=self.weight.dtype)
+        layer.bias = self.module.bias  # type: ignore[assignment]
+        self.model.set_submodule(self.name, layer)
+        return layer
+
+
+class Transposed(Layer):
+    """GPT-2's Conv1D, which keeps [K, N]."""
+
+    def as_matrix(self, dense: Tensor) -> Tensor:
+        return dense.T
+
+    def as_dense(self, matrix: Tensor) -> Tensor:
+        return matrix.T
+
+
+def find_layers(model: PreTrainedModel) -> dict[str, Layer]:
+    """Every dense matrix that is multiplied or looked up, in the model's order."""
+    blocks, language = find_blocks(model), language_parts(model)
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    head = model.get_output_embeddings()
+    layers = {layer.name: layer for name, module in model.named_modules() for layer in _layers_of(model, name, module)}
+    for name, layer in layers.items():
+        if layer.module is head:
+            layer.role = "head"
+        if uses[id(model.get_parameter(layer.key))] > 1 or _is_tied(model, layer.key):
+            layer.obstacle = "tied to another layer"
+        elif not layer.role and not inside(name, language):
+            layer.obstacle = "outside the language model"
+        elif not layer.role and blocks and not inside(name, blocks):
+            layer.obstacle = layer.obstacle or "outside the blocks"
+    return layers
+
+
+def replace_layers(model: PreTrainedModel, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
+    """Make a skeleton ready for a checkpoint's tensors."""
+    layers = find_layers(model)
+    for name, entry in packed.items():
+        if name not in layers:
+            raise QuantKitError(f"config.json lists {name} as quantised, but the model has no such layer")
+        if layers[name].shape != entry.shape:
+            found, wanted = list(entry.shape), list(layers[name].shape)
+            raise QuantKitError(f"{name} is stored as {found}, but the sizes in config.json make it {wanted}")
+    return {name: layers[name].replace(entry.format) for name, entry in packed.items()}
+
+
+def _layers_of(model: nn.Module, name: str, module: nn.Module) -> Iterator[Layer]:
+    if isinstance(module, QuantLinear):
+        return
+    if isinstance(module, nn.Embedding):
+        yield Layer(model, name, role="embeddings")
+    elif isinstance(module, nn.Linear | Conv1D):
+        kind = Transposed if isinstance(module, Conv1D) else Layer
+        yield kind(model, name, obstacle=_obstacle(model, name, module))
+
+
+def _obstacle(model: nn.Module, name: str, module: nn.Module) -> str | None:
+    parent_name, _, child = name.rpartition(".")
+    parent = model.get_submodule(parent_name)
+    routes = child in ("gate", "router") and hasattr(parent, "experts")
+    if routes or child == "shared_expert_gate" or any("Router" in type(m).__name__ for m in (module, parent)):
+        return "a router"
+    if reads_weight_of(type(parent), child):
+        return "the model reads its weight directly"
+    ordinary = type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear"
+    if not ordinary or {key for key, _ in module.named_parameters()} - {"weight", "bias"}:
+        return "not a plain linear layer"
+    return None
+
+
+def _is_tied(model: PreTrainedModel, key: str) -> bool:
+    ties = model.all_tied_weights_keys
+    return key in ties or key in ties.values()

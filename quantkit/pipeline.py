@@ -1,0 +1,189 @@
+"""Quantise a model a block at a time, from its files to a new folder."""
+
+import re
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.checkpoint.manifest import MARKER, Manifest, Packed
+from quantkit.checkpoint.shards import CONFIG, read_json
+from quantkit.checkpoint.summary import Summary
+from quantkit.checkpoint.writer import Writer, check_output
+from quantkit.errors import QuantKitError
+from quantkit.hf import hub
+from quantkit.hf.layers import find_layers
+from quantkit.hf.lazy import LazyModel
+from quantkit.hf.structure import REST
+from quantkit.method import Block, Fitted, Job, Method
+from quantkit.ranks import choose_device, launched
+from quantkit.recipe import Recipe
+
+SAVING_SHARE = 0.1  # of a run's time may go to saving the state that a resume needs
+
+# Constants that old checkpoints store and that transformers now computes. GPT-2's masks alone are 50 MB.
+OBSOLETE = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$|\bposition_ids$")
+
+
+@dataclass(frozen=True)
+class Progress:
+    done: int
+    total: int
+    text: str  # the part in hand, or what the method is doing
+    error: float | None = None  # of the part that was finished last
+
+
+def quantize(
+    model: str | Path,
+    recipe: Recipe,
+    output: str | Path | None = None,
+    *,
+    device: str | None = None,
+    overwrite: bool = False,
+    trust_remote_code: bool = False,
+    progress: Callable[[Progress], None] = lambda progress: None,
+) -> Summary:
+    """Write a quantised copy of a folder or hub model. After an interruption, the same call resumes."""
+    name = Path(model).resolve().name if Path(model).exists() else Path(model).name
+    output = Path(output or f"{name}-{recipe.format.name}").expanduser()
+    with launched() as ranks, ExitStack() as stack:
+        source = _open_source(model, output, choose_device(device), overwrite, trust_remote_code)
+        layers = find_layers(source.model)
+        plan = recipe.resolve(layers, dict(source.model.named_modules()))
+        manifest = Manifest({n: Packed(f, layers[n].shape) for n, f in plan.formats.items()}, recipe.to_record())
+
+        writer = Writer(output, source.folder, _settings(source, recipe), overwrite)
+        ranks.first(lambda: bool(stack.enter_context(writer)))
+        run = _Run(writer, progress, [*source.blocks, REST])
+        method = _choose_method(Job(source, recipe, layers, plan.formats, writer.scratch, ranks, run.status))
+        run.walk(method)
+
+        run.status("checking the result")
+        result = LazyModel(source.folder, source.device, trust_remote_code, run.files, manifest)
+        result.dtype = source.dtype
+        result.load(REST)
+        figures = method.finish(result)
+        summary = Summary(
+            source=name if Path(model).exists() else str(model),
+            output=output,
+            loader=hub.auto_class_name(source.model),
+            manifest=manifest,
+            dense=plan.dense,
+            bytes_before=source.shards.nbytes,
+            bytes_after=result.shards.nbytes,
+            figures=figures,
+            notes=method.notes,
+        )
+        config = read_json(source.folder / CONFIG) | {"quantization_config": manifest.to_dict()}
+        ranks.first(lambda: writer.copy_companions(source.folder))
+        ranks.first(lambda: writer.publish(run.files, config, summary.card(source.folder)))
+    return summary
+
+
+class _Run:
+    """The walk over the parts. Each becomes a shard."""
+
+    def __init__(self, writer: Writer, progress: Callable[[Progress], None], parts: list[str]) -> None:
+        self.writer, self.progress, self.parts = writer, progress, parts
+        self.files = [writer.shard(index, len(parts)) for index in range(len(parts))]
+        self.done = 0
+        self.error: float | None = None
+        self.next_save = 0.0
+
+    def status(self, text: str) -> None:
+        self.progress(Progress(self.done, len(self.parts), text, self.error))
+
+    def walk(self, method: Method) -> None:
+        source = method.job.source
+        source.load(REST)
+        _check_finite(source, REST)
+        if state := self.writer.load_state():
+            self.done, method.notes = state["done"], state["notes"]
+            method.load_state_dict(state["method"])
+        else:
+            method.start()
+            self.save(method)
+        for part in self.parts[self.done :]:
+            self.status(part or "embeddings and head")
+            if part == REST:
+                self.step(method, part, source.model)
+            else:
+                with source.loaded(part) as module:
+                    _check_finite(source, part)
+                    self.step(method, part, module)
+                self.save(method)
+
+    def step(self, method: Method, part: str, module: torch.nn.Module) -> None:
+        job = method.job
+        keys = set(job.source.names(part))
+        fitted = method.quantize(Block(part, module, {n: f for n, f in job.plan.items() if job.layers[n].key in keys}))
+        if job.ranks.rank == 0:
+            self.writer.write_shard(self.done, len(self.parts), _tensors(job, part, fitted))
+        job.ranks.first(lambda: None)  # no rank reads a shard before it is there
+        self.done, self.error = self.done + 1, fitted.error
+
+    def save(self, method: Method) -> None:
+        """Calibration's state can be gigabytes, so it is saved less often if that is slow. A resume redoes the gap."""
+        if method.job.ranks.rank == 0 and (began := time.monotonic()) >= self.next_save:
+            self.writer.save_state({"done": self.done, "notes": method.notes, "method": method.state_dict()})
+            self.next_save = began + (time.monotonic() - began) / SAVING_SHARE
+
+
+def _choose_method(job: Job) -> Method:
+    if job.recipe.method not in ("auto", "rtn"):
+        raise QuantKitError(f"unknown method {job.recipe.method!r}; choose from auto, rtn")
+    return Method(job)
+
+
+def _open_source(model: str | Path, output: Path, device: torch.device, overwrite: bool, trust: bool) -> LazyModel:
+    """Make every check that needs no weights before they are downloaded."""
+    folder = hub.locate(model, weights=False)
+    check_output(output, overwrite, folder)
+    config = hub.read_config(folder, trust)
+    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
+        raise QuantKitError(f"{model} is quantised already; start from the original model")
+    return LazyModel(hub.locate(model), device, trust)
+
+
+def _settings(source: LazyModel, recipe: Recipe) -> dict[str, Any]:
+    """All that decides the output's bytes."""
+
+    def stamp(file: Path) -> list[Any]:
+        return [file.name, file.stat().st_size, file.stat().st_mtime_ns]
+
+    text = Path(recipe.calibration or "")
+    return recipe.to_dict() | {
+        "source": [stamp(file) for file in (source.folder / CONFIG, *source.shards.files)],
+        "calibration": stamp(text) if text.is_file() else recipe.calibration,
+        "device": source.device.type,
+        "version": [version(package) for package in ("quantkit", "torch", "transformers")],
+    }
+
+
+def _check_finite(source: LazyModel, part: str) -> None:
+    for name in source.names(part):
+        tensor = source.model.get_parameter_or_buffer(name)
+        weight = (
+            isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and tensor.dim() and tensor.numel()
+        )
+        if weight and not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            raise QuantKitError(f"{name} holds NaN or infinite values")
+
+
+def _tensors(job: Job, part: str, fitted: Fitted) -> dict[str, Tensor]:
+    """A part's shard."""
+    source = job.source
+    tensors = source.state(part)
+    for name, weight in fitted.weights.items():
+        layer = job.layers[name]
+        tensors |= layer.tensors(weight, like=tensors.pop(layer.key))
+    if part == REST:
+        tensors |= source.shards.read(key for key in source.weights.extras if not OBSOLETE.search(key))
+        tensors[MARKER] = torch.empty(0)
+    return tensors
