@@ -11,7 +11,8 @@ class QuantKitError(ValueError):
 @contextmanager
 def blame(culprit: object, *kinds: type[Exception]) -> Iterator[None]:
     """Turn errors of these kinds (by default, quantkit's own) into one line that starts with `culprit`."""
+    kinds = kinds or (QuantKitError,)
     try:
         yield
-    except kinds or QuantKitError as error:
+    except kinds as error:
         raise QuantKitError(f"{culprit}: {' '.join(str(error).split())}") from error

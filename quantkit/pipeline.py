@@ -12,12 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.checkpoint.hub import locate
 from quantkit.checkpoint.manifest import MARKER, Manifest, Packed
 from quantkit.checkpoint.shards import CONFIG, read_json
 from quantkit.checkpoint.summary import Summary
 from quantkit.checkpoint.writer import Writer, check_output
 from quantkit.errors import QuantKitError
-from quantkit.hf import hub
+from quantkit.hf import auto
 from quantkit.hf.layers import find_layers
 from quantkit.hf.lazy import LazyModel
 from quantkit.hf.structure import REST
@@ -72,7 +73,7 @@ def quantize(
         summary = Summary(
             source=name if Path(model).exists() else str(model),
             output=output,
-            loader=hub.auto_class_name(source.model),
+            loader=auto.auto_class_name(source.model),
             manifest=manifest,
             dense=plan.dense,
             bytes_before=source.shards.nbytes,
@@ -143,12 +144,12 @@ def _choose_method(job: Job) -> Method:
 
 def _open_source(model: str | Path, output: Path, device: torch.device, overwrite: bool, trust: bool) -> LazyModel:
     """Make every check that needs no weights before they are downloaded."""
-    folder = hub.locate(model, weights=False)
+    folder = locate(model, weights=False)
     check_output(output, overwrite, folder)
-    config = hub.read_config(folder, trust)
+    config = auto.read_config(folder, trust)
     if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
         raise QuantKitError(f"{model} is quantised already; start from the original model")
-    return LazyModel(hub.locate(model), device, trust)
+    return LazyModel(locate(model), device, trust)
 
 
 def _settings(source: LazyModel, recipe: Recipe) -> dict[str, Any]:

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from quantkit.errors import QuantKitError
 
-T, U = TypeVar("T"), TypeVar("U")
+T = TypeVar("T")
+U = TypeVar("U")
 PATIENCE = timedelta(hours=12)  # the others wait while the first rank downloads or evaluates
 
 

@@ -79,16 +79,11 @@ class Recipe:
         format = _format({"format": given.get("format", "lut3")} | options)
         if format is None:
             raise QuantKitError(f"the main format cannot be {DENSE}; name the layers to leave alone under skip")
-        return cls(
-            **given
-            | {key: str(given[key]).lower() for key in ("method", "effort") if key in given}
-            | {
-                "format": format,
-                "head": _format(given.get("head", DENSE)),
-                "skip": tuple(_glob(glob) for glob in _listed(given.get("skip", []))),
-                "rules": tuple(rule for entry in _listed(given.get("rules", [])) for rule in _rules(entry)),
-            }
-        )
+        given |= {key: str(given[key]).lower() for key in ("method", "effort") if key in given}
+        given["format"], given["head"] = format, _format(given.get("head", DENSE))
+        given["skip"] = tuple(_glob(glob) for glob in _listed(given.get("skip", [])))
+        given["rules"] = tuple(rule for entry in _listed(given.get("rules", [])) for rule in _rules(entry))
+        return cls(**given)
 
     @classmethod
     def from_file(cls, path: Path, **overrides: Any) -> Self:

@@ -1,8 +1,8 @@
 """Perplexity, and how far one model's predictions are from another's."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -31,14 +31,9 @@ def cut_windows(tokens: Tensor, context: int) -> list[Tensor]:
 
 
 @torch.no_grad()
-def score(
-    model: nn.Module,
-    windows: Iterable[Tensor],
-    reference: nn.Module | None = None,
-    advance: Callable[[], object] = lambda: None,
-) -> Score:
+def score(model: nn.Module, windows: Iterable[Tensor], reference: nn.Module | None = None) -> Score:
     """Predict each token of each window from those before it. A window is [T], or [B, T] for several at once."""
-    sums: dict[str, float] = Counter()  # type: ignore[assignment]
+    sums: dict[str, float] = defaultdict(float)
     for window in windows:
         window = torch.atleast_2d(window)
         logits = _logits(model, window)
@@ -57,7 +52,6 @@ def score(
                     sums["reference_loss"] -= theirs.gather(1, target).sum().item()
                     sums["kl"] += (theirs.exp() * (theirs - ours)).where(~theirs.isneginf(), 0).sum().item()
                     sums["agreed"] += (ours.argmax(-1) == theirs.argmax(-1)).sum().item()
-        advance()
     tokens = int(sums["tokens"])
     mean = {key: total / tokens for key, total in sums.items()}
     if reference is None:
@@ -67,5 +61,7 @@ def score(
 
 def _logits(model: nn.Module, window: Tensor) -> Tensor:
     """[B, T - 1, vocabulary]."""
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        raise QuantKitError("perplexity needs a decoder-only language model")
     device = next((p.device for p in model.parameters() if not p.is_meta), window.device)
     return model(input_ids=window.to(device), use_cache=False).logits[:, :-1]

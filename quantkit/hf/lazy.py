@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 from quantkit.checkpoint.manifest import Manifest
 from quantkit.checkpoint.shards import Shards, weight_files
 from quantkit.errors import blame
-from quantkit.hf import hub
+from quantkit.hf import auto
 from quantkit.hf.quantizer import open_checkpoint
 from quantkit.hf.structure import REST, find_blocks, inside
 from quantkit.hf.weights import Weights
@@ -37,11 +37,11 @@ class LazyModel:
         manifest: Manifest | None = None,
     ) -> None:
         self.folder, self.device, self.trust_remote_code = folder, torch.device(device), trust_remote_code
-        config = hub.read_config(folder, trust_remote_code)
+        config = auto.read_config(folder, trust_remote_code)
         self.shards = Shards(files or weight_files(folder))
         floats = [header for header in self.shards.headers.values() if header.dtype in FLOATS]
         self.dtype: torch.dtype = max(floats, key=Tensor.numel).dtype if floats else torch.float32
-        self.model = _skeleton(hub.model_class(folder, config, trust_remote_code), config, self.dtype)
+        self.model = _skeleton(auto.model_class(folder, config, trust_remote_code), config, self.dtype)
         self.blocks = find_blocks(self.model)
         if manifest:
             open_checkpoint(self.model, manifest, self.shards.files)
@@ -53,7 +53,7 @@ class LazyModel:
 
     @functools.cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        return hub.load_tokenizer(self.folder, self.trust_remote_code)
+        return auto.load_tokenizer(self.folder, self.trust_remote_code)
 
     def names(self, part: str) -> list[str]:
         """The part's tensors, by their names in the state dict."""

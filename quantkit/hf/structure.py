@@ -49,6 +49,11 @@ def _is_stack(members: nn.ModuleList) -> bool:
     )
 
 
+def is_experts(module: nn.Module) -> bool:
+    """Whether a module keeps a layer's experts in 3-D weights, behind transformers' common interface for that."""
+    return all(hasattr(module, name) for name in ("is_transposed", "has_gate", "num_experts", "down_proj"))
+
+
 def reads_weight_of(kind: type[nn.Module], child: str) -> bool:
     """Whether a module computes with a child's weight itself, as Mamba does with `self.dt_proj.weight`.
 

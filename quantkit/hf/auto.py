@@ -1,33 +1,18 @@
-"""Find a model by folder or hub name, and read its config."""
+"""A model folder's config, class and tokenizer."""
 
 from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import errors, snapshot_download
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING
 
 from quantkit.checkpoint.shards import CONFIG, read_json
-from quantkit.checkpoint.writer import COMPANIONS
 from quantkit.errors import QuantKitError, blame
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.spm", "tekken.json")
 MAX_BLOCKS = 10_000  # even a skeleton takes time and memory for each
-
-
-def locate(model: str | Path, weights: bool = True) -> Path:
-    """The folder of a model. A hub name is downloaded to the hub's cache; without `weights`, only its small files."""
-    path = Path(model).expanduser()
-    if not path.exists():
-        path = _download(str(model), [*COMPANIONS])
-        for patterns in (["model*.safetensors"], ["pytorch_model*.bin"]) if weights else ():
-            if any(_download(str(model), patterns).glob(patterns[0])):
-                break
-    if not (path / CONFIG).is_file():
-        raise QuantKitError(f"{model} is not a model folder: it has no {CONFIG}")
-    return path
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> PreTrainedConfig:
@@ -71,21 +56,6 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedT
         return None
     with blame(f"cannot load the tokenizer in {folder}", Exception):
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["onnx/*", "original/*"]))
-    except errors.HFValidationError:
-        raise QuantKitError(f"there is no folder {name}") from None
-    except errors.GatedRepoError:
-        raise QuantKitError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from None
-    except errors.RepositoryNotFoundError:
-        raise QuantKitError(f"{name} is neither a folder nor a model on the hub that you have access to") from None
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
-        raise QuantKitError(f"{name} is not a folder or in the cache, and the hub cannot be reached") from None
-    except errors.HfHubHTTPError as error:
-        raise QuantKitError(f"the hub refused {name} with status {error.response.status_code}") from None
 
 
 def _check_depth(stored: dict[str, Any]) -> None:

@@ -1,0 +1,2 @@
+# The default: 3.375 bits a weight.
+format: lut3

@@ -1,0 +1,37 @@
+"""The options and the ways of printing that several commands share."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, or its name on the Hugging Face hub.")]
+Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.", show_default="a GPU if there is one")]
+Dtype = Annotated[
+    str | None, Option(help="float32, bfloat16 or float16.", show_default="float32 on a CPU, 16 bits on a GPU")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")]
+
+
+def print_rows(rows: Iterable[tuple[str, str]]) -> None:
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows)
+    for label, text in rows:
+        print(f"{label:<{width}}  {text}")
+
+
+def print_json(content: Mapping[str, Any]) -> None:
+    print(json.dumps(content, indent=2))
+
+
+def progress_bar() -> Progress:
+    """On standard error, and only if that is a terminal."""
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
+    return Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, speed_estimate_period=3600
+    )
