@@ -1,0 +1,44 @@
+"""E8M0 scales in registers: one word holds a cell's four, for two rows by two blocks.
+
+Each row's largest is stored as 254, and the row's gain makes up the difference. That leaves room to correct the bias
+of a small float that was widened by shifting alone: an E4M3 value v under a stored byte b decodes to
+v * 2**(b - 247), which fits bf16 and fp16 alike.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from quantkit.formats import Shape
+from quantkit.formats.floats import from_e8m0
+from quantkit.kernels import ptx
+from quantkit.kernels.layout import Decoder
+from quantkit.kernels.ptx import Registers, Value
+
+TOP, HEADROOM = 254, 7
+
+
+@gluon.jit
+def decode(word: Value, HALF: gl.constexpr) -> Registers:
+    """For each block, the pair of its rows' scales."""
+    first, second = word & 0x7F807F80, ptx.permute(word, word, 0x2103) & 0x7F807F80
+    if HALF == "f16":  # five bits of exponent: a scale 2**30 below its row's largest becomes zero
+        first = (ptx.max2(first, 0x70007000, "bf16") << 3) & 0x7C007C00
+        second = (ptx.max2(second, 0x70007000, "bf16") << 3) & 0x7C007C00
+    return first, second
+
+
+def split(decoder: Decoder, scale: Tensor, block: int, shape: Shape) -> tuple[Tensor, Tensor]:
+    """The gains and the field of the bytes `scale`, [N, K / block]."""
+    top = scale.amax(1, keepdim=True).clamp_min(HEADROOM + 1)  # keeps the gain a normal number
+    data = decoder.groups_to_lanes(scale + (TOP - top), block, shape[1]).unflatten(3, (-1, 2))  # cell, block, row
+    words = data.flip(4).transpose(4, 5).flatten(3).contiguous().view(torch.int32)
+    # Rotated by one bit, the first block's bytes lie where a pair of bf16 has its exponents.
+    return from_e8m0(top[:, 0] - HEADROOM), (words >> 1) & 0x7FFFFFFF | words << 31
+
+
+def join(decoder: Decoder, gains: Tensor, words: Tensor, block: int, shape: Shape) -> Tensor:
+    top = (gains.view(torch.int32) >> 23).to(torch.uint8) + HEADROOM
+    data = (words << 1 | (words >> 31) & 1).view(torch.uint8).unflatten(3, (-1, 2, 2)).transpose(4, 5).flip(4)
+    return decoder.groups_from_lanes(data, block, shape) - (TOP - top[:, None])

@@ -1,0 +1,34 @@
+"""16-bit group scales in registers: one word holds a group's two, for a lane's two rows.
+
+Each row's scales are raised by a power of two until its weights near the top of fp16's range, and the row's gain
+undoes that. So small weights keep their precision whichever 16-bit type the activations have.
+"""
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from quantkit.formats import Shape
+from quantkit.kernels import ptx
+from quantkit.kernels.layout import Decoder
+from quantkit.kernels.ptx import Value
+
+
+@gluon.jit
+def decode(word: Value, STORED: gl.constexpr, HALF: gl.constexpr) -> Value:
+    if STORED != HALF:
+        upper, lower = ptx.from_pair(word, STORED)
+        word = ptx.to_pair(upper, lower, HALF)
+    return word
+
+
+def split(decoder: Decoder, scale: Tensor, group: int, shape: Shape, level_bits: int) -> tuple[Tensor, Tensor]:
+    """The gains and the field of `scale`, [N, K / group], which multiplies levels below 2**level_bits."""
+    exponent = scale.float().abs().amax(1, keepdim=True).frexp().exponent
+    gains = (((exponent + level_bits - 15).clamp(-126, 0) + 127) << 23).view(torch.float32)
+    return gains[:, 0], decoder.groups_to_lanes((scale / gains).to(scale.dtype), group, shape[1])
+
+
+def join(decoder: Decoder, gains: Tensor, words: Tensor, group: int, shape: Shape, dtype: torch.dtype) -> Tensor:
+    return (decoder.groups_from_lanes(words.view(dtype), group, shape) * gains[:, None]).to(dtype)

@@ -1,0 +1,152 @@
+"""The layout that the kernels read: what a thread loads is what it feeds the tensor core.
+
+A *strip* is 16 rows, the height of one MMA. It is stored as a float32 gain for each row, which multiplies that row's
+sums, and then its *records*. A record holds one or two *cells* of 64 columns, as *fields* of 32-bit words: codes,
+scales, codebooks. Lane 4g + t of a warp owns rows 2g and 2g + 1, and of each eight columns 2t and 2t + 1.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from quantkit.formats import QuantWeight, Shape
+from quantkit.formats.packing import pad
+from quantkit.kernels import ptx
+from quantkit.kernels.ptx import Registers, Value
+
+STRIP, CELL = 16, 64
+GAIN_BYTES = 4 * STRIP
+
+
+class Field(NamedTuple):
+    words: int  # that a lane loads from each record
+    lanes: int = 1  # neighbours that load the same ones
+
+
+class Load(NamedTuple):
+    """Up to 16 bytes of a field for each lane, stored so that a warp reads them contiguously."""
+
+    offset: int
+    words: int
+    lanes: int
+
+
+@dataclass(frozen=True)
+class Decoder(ABC):
+    """A format's place in the layout: `split` and `join` on the host, and `decode` on the device.
+
+    `decode(self, words, CELL, HALF)` takes a lane's words of one record, field after field, and returns its weights
+    in that cell as 16 pairs of type `HALF`: for each eight columns, the upper row's pair and then the lower row's.
+    """
+
+    format: Any
+    cells: int  # in a record
+
+    decode: ClassVar[Any]
+
+    @property
+    @abstractmethod
+    def fields(self) -> tuple[Field, ...]: ...
+
+    @abstractmethod
+    def split(self, weight: QuantWeight) -> tuple[Tensor, list[Tensor]]:
+        """The gains [N], and each field as [strips, records, 32 / lanes, ...] of any dtype."""
+
+    @abstractmethod
+    def join(self, gains: Tensor, fields: list[Tensor], shape: Shape) -> QuantWeight:
+        """The inverse of `split`. Each field is int32 [strips, records, 32 / lanes, words]."""
+
+    @property
+    def width(self) -> int:
+        """Columns in a record."""
+        return self.cells * CELL
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        loads, offset = [], 0
+        for field in self.fields:
+            for words in _vectors(field.words):
+                loads.append(Load(offset, words, field.lanes))
+                offset += 4 * words * 32 // field.lanes
+        return tuple(loads)
+
+    @cached_property
+    def record_bytes(self) -> int:
+        return sum(4 * field.words * 32 // field.lanes for field in self.fields)
+
+    def strip_bytes(self, columns: int) -> int:
+        return GAIN_BYTES + math.ceil(columns / self.width) * self.record_bytes
+
+    def pack(self, weight: QuantWeight) -> Tensor:
+        """int32 [strips, words]. Layers of one format and width can be concatenated."""
+        gains, fields = self.split(weight)
+        vectors = []
+        for field, values in zip(self.fields, fields, strict=True):
+            words = values.flatten().view(torch.int32).view(*values.shape[:3], field.words)
+            vectors += [vector.flatten(2) for vector in words.split(_vectors(field.words), 3)]
+        gains = pad(gains[None], 1, STRIP).view(-1, STRIP).view(torch.int32)
+        return torch.cat([gains, torch.cat(vectors, 2).flatten(1)], 1)
+
+    def unpack(self, packed: Tensor, shape: Shape) -> QuantWeight:
+        records = packed[:, STRIP:].unflatten(1, (-1, self.record_bytes // 4))
+        vectors = (
+            records.narrow(2, load.offset // 4, load.words * 32 // load.lanes).unflatten(2, (-1, load.words))
+            for load in self.loads
+        )
+        fields = [torch.cat([next(vectors) for _ in _vectors(field.words)], 3) for field in self.fields]
+        return self.join(packed[:, :STRIP].flatten().view(torch.float32)[: shape[0]], fields, shape)
+
+    def codes_to_lanes(self, codes: Tensor) -> Tensor:
+        """[N, K] -> [strips, records, 32 lanes, 32 * cells], in the order in which `decode` returns them."""
+        codes = pad(codes, STRIP, self.width)
+        codes = codes.reshape(
+            len(codes) // STRIP, 8, 2, -1, self.width // 8, 4, 2
+        )  # strip, g, row, record, eight, t, column
+        return codes.permute(0, 3, 1, 5, 4, 2, 6).reshape(len(codes), -1, 32, self.width // 2)
+
+    def codes_from_lanes(self, codes: Tensor, shape: Shape) -> Tensor:
+        codes = codes.reshape(len(codes), -1, 8, 4, self.width // 8, 2, 2).permute(0, 2, 5, 1, 4, 3, 6)
+        return codes.reshape(len(codes) * STRIP, -1)[: shape[0], : shape[1]]
+
+    def groups_to_lanes(self, values: Tensor, group: int, columns: int) -> Tensor:
+        """[N, K / group] -> [strips, records, 8 quads, groups in a record, 2 rows]. A wider group is repeated."""
+        starts = torch.arange(0, columns, min(group, self.width), device=values.device)
+        per_record = max(1, self.width // group)
+        values = pad(values[:, starts // group], STRIP, per_record)
+        return values.reshape(len(values) // STRIP, 8, 2, -1, per_record).permute(0, 3, 1, 4, 2)
+
+    def groups_from_lanes(self, values: Tensor, group: int, shape: Shape) -> Tensor:
+        values = values.reshape(*values.shape[:3], -1, 2).permute(0, 2, 4, 1, 3).reshape(len(values) * STRIP, -1)
+        return values[: shape[0], torch.arange(0, shape[1], group, device=values.device) // min(group, self.width)]
+
+
+def _vectors(words: int) -> list[int]:
+    return [4] * (words // 4) + [size for size in (2, 1) if words & size]
+
+
+@gluon.jit
+def load_record(decoder: gl.constexpr, SPACE: gl.constexpr, address: Value, lane: Value) -> Registers:
+    words = ()
+    for i in gl.static_range(len(decoder.loads)):
+        offset, size, lanes = decoder.loads[i]
+        words += ptx.load(SPACE, address + lane // lanes * (4 * size) + offset, decoder.loads[i][1])
+    return words
+
+
+@gluon.jit
+def load_gains(strip_address: Value, lane: Value) -> Registers:
+    return ptx.load("global.nc", strip_address + (lane >> 2) * 8, 2, gl.float32)
+
+
+@gluon.jit
+def load_pair(vector: Value, strip: Value, lane: Value) -> Value:
+    """The elements of a 16-bit vector that belong to a lane's two rows. A null vector is all zeros."""
+    pair = ptx.load("global", vector + (strip * 32 + (lane >> 2) * 4), 1, when=vector != 0)[0]
+    return gl.where(vector != 0, pair, 0)

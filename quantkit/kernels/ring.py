@@ -1,0 +1,64 @@
+"""A warp's private ring of weights in shared memory.
+
+A slot is a barrier and then the bytes of one step. The warp waits for a slot, takes its words into registers and at
+once asks for the step that is a ring's length ahead, so weights stream with no barrier between warps.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from quantkit.kernels import ptx
+from quantkit.kernels.layout import load_record
+from quantkit.kernels.ptx import Registers, Value
+
+BARRIER_BYTES = gl.constexpr(16)
+
+
+@gluon.jit
+def create(plan: gl.constexpr, memory: Value, stages: Value, warp: Value, lane: Value) -> Registers:
+    """This warp's (first slot, last slot)."""
+    first = memory + warp * stages * plan.slot_bytes
+    ptx.init_barrier(first + lane * plan.slot_bytes, 1 if plan.card.overlaps else 32, when=lane < stages)
+    if plan.card.overlaps:
+        ptx.fence_copies()
+    ptx.sync_warp()
+    return first, first + (stages - 1) * plan.slot_bytes
+
+
+@gluon.jit
+def request(plan: gl.constexpr, slot: Value, sources: Registers, lane: Value, when: Value) -> None:
+    """Start to copy one step from each source."""
+    if plan.card.overlaps:
+        when &= ptx.one_lane()
+        ptx.expect_bytes(slot, len(sources) * plan.step_bytes, when=when)
+        for i in gl.static_range(len(sources)):
+            ptx.copy_bytes(slot + BARRIER_BYTES + i * plan.step_bytes, sources[i], plan.step_bytes, slot, when=when)
+    elif when:
+        for i in gl.static_range(len(sources)):
+            for start in gl.static_range(0, plan.step_bytes, 512):
+                at = start + 16 * lane
+                ptx.copy_16_bytes(
+                    slot + BARRIER_BYTES + i * plan.step_bytes + at, sources[i] + at, when=at < plan.step_bytes
+                )
+        ptx.arrive_after_copies(slot)
+
+
+@gluon.jit
+def take(plan: gl.constexpr, slot: Value, phase: Value, lane: Value, RECORDS: gl.constexpr) -> Registers:
+    """A lane's words of each record in the slot, which may then be refilled."""
+    ptx.wait_for_phase(slot, phase, plan.card.overlaps)
+    records = ()
+    for record in gl.static_range(RECORDS):
+        records += (
+            load_record(plan.decoder, "shared", slot + BARRIER_BYTES + record * plan.decoder.record_bytes, lane),
+        )
+    if plan.card.overlaps:
+        ptx.fence_copies()
+    ptx.sync_warp()
+    return records
+
+
+@gluon.jit
+def advance(slot: Value, phase: Value, ends: Registers, SLOT_BYTES: gl.constexpr) -> Registers:
+    wraps = slot == ends[1]
+    return gl.where(wraps, ends[0], slot + SLOT_BYTES), phase ^ wraps.to(gl.int32)
