@@ -5,13 +5,18 @@ from typing import Any
 
 from quantkit.errors import QuantKitError
 from quantkit.formats.base import Format, Params, QuantWeight, Shape
+from quantkit.formats.fp8 import Fp8
 from quantkit.formats.grid import Grid
 from quantkit.formats.integer import Int4, Int8
 from quantkit.formats.lut3 import Lut3
+from quantkit.formats.mx import Mxfp4, Mxfp8
+from quantkit.formats.nf4 import Nf4
+from quantkit.formats.nvfp4 import Nvfp4
+from quantkit.formats.w8a8 import W8A8
 
 __all__ = ["FORMATS", "Format", "Grid", "Params", "QuantWeight", "Shape", "get_format"]
 
-FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Lut3, Int4, Int8)}
+FORMATS: dict[str, type[Format]] = {kind.name: kind for kind in (Lut3, Int4, Int8, W8A8, Fp8, Mxfp8, Mxfp4, Nvfp4, Nf4)}
 
 
 def get_format(format: str, **options: Any) -> Format:

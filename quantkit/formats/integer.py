@@ -10,11 +10,11 @@ from torch import Tensor
 
 from quantkit.errors import QuantKitError
 from quantkit.formats.base import Format, Params, Shape, meta
+from quantkit.formats.floats import SCALE_DTYPES, scale_type
 from quantkit.formats.grid import Grid
 from quantkit.formats.packing import pack_bits, pad, to_tiles, unpack_bits
 
 MIN_GROUP = 16  # one tensor-core step
-SCALE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +33,7 @@ class Integer(Format):
             raise QuantKitError(f"the group size must be a power of two, {MIN_GROUP} or more, not {size!r}")
         if type(self.zero_point) is not bool:
             raise QuantKitError(f"zero_point must be true or false, not {self.zero_point!r}")
-        if self.scale_dtype not in tuple(SCALE_DTYPES):
-            raise QuantKitError(f"scale_dtype must be {' or '.join(SCALE_DTYPES)}, not {self.scale_dtype!r}")
+        scale_type(self.scale_dtype)
 
     def for_shape(self, shape: Shape) -> Self:
         """Other engines need whole groups, so a width of 576 takes groups of 64 in place of 128."""

@@ -1,0 +1,65 @@
+"""The number types that a single weight is stored in.
+
+A QuantWeight's codes are ranks in the ascending levels. A file holds the type's own bits.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Element:
+    """A table of 2**bits values, stored by rank."""
+
+    values: tuple[float, ...]  # ascending
+
+    @property
+    def bits(self) -> int:
+        return len(self.values).bit_length() - 1
+
+    @functools.cached_property
+    def top(self) -> float:
+        return max(filter(math.isfinite, self.values))
+
+    def levels(self, device: torch.device) -> Tensor:
+        return torch.tensor(self.values, dtype=torch.float32, device=device)
+
+    def to_bits(self, ranks: Tensor) -> Tensor:
+        """What is stored for each rank. Both are uint8."""
+        return ranks
+
+    def to_ranks(self, stored: Tensor) -> Tensor:
+        """The inverse of `to_bits`."""
+        return stored
+
+
+class Minifloat(Element):
+    """A sign bit above a magnitude. -0 and +0 have a rank each, so every bit pattern round-trips."""
+
+    def to_bits(self, ranks: Tensor) -> Tensor:
+        sign = len(self.values) // 2
+        return ranks ^ (2 * sign - 1 - ranks // sign * (sign - 1))
+
+    def to_ranks(self, stored: Tensor) -> Tensor:
+        sign = len(self.values) // 2
+        return stored ^ (sign + stored // sign * (sign - 1))
+
+
+def _minifloat(exponent_bits: int, mantissa_bits: int, has_nan: bool) -> Minifloat:
+    bias, steps = 2 ** (exponent_bits - 1) - 1, 2**mantissa_bits
+    magnitudes = [
+        math.ldexp((exponent > 0) + mantissa / steps, max(exponent, 1) - bias)
+        for exponent in range(2**exponent_bits)
+        for mantissa in range(steps)
+    ]
+    if has_nan:  # it has to sort somewhere, and no weight is nearest to infinity
+        magnitudes[-1] = math.inf
+    return Minifloat((*(-magnitude for magnitude in reversed(magnitudes)), *magnitudes))
+
+
+E2M1 = _minifloat(2, 1, has_nan=False)
+E4M3 = _minifloat(4, 3, has_nan=True)
