@@ -19,7 +19,7 @@ from quantkit.checkpoint.summary import Summary
 from quantkit.checkpoint.writer import Writer, check_output
 from quantkit.errors import QuantKitError
 from quantkit.hf import auto
-from quantkit.hf.layers import find_layers
+from quantkit.hf.layers import find_layers, other_weights
 from quantkit.hf.lazy import LazyModel
 from quantkit.hf.structure import REST
 from quantkit.method import Block, Fitted, Job, Method
@@ -75,7 +75,7 @@ def quantize(
             output=output,
             loader=auto.auto_class_name(source.model),
             manifest=manifest,
-            dense=plan.dense,
+            dense=plan.dense | other_weights(source.model, layers),
             bytes_before=source.shards.nbytes,
             bytes_after=result.shards.nbytes,
             figures=figures,

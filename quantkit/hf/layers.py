@@ -1,8 +1,11 @@
 """The matrices of a transformers model: how each kind is read and replaced, and which ones have to stay dense."""
 
+import re
+import types
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -11,8 +14,12 @@ from transformers.pytorch_utils import Conv1D
 from quantkit.checkpoint.manifest import Packed
 from quantkit.errors import QuantKitError
 from quantkit.formats import Format, QuantWeight, Shape
-from quantkit.hf.structure import find_blocks, inside, language_parts, reads_weight_of
+from quantkit.hf import experts
+from quantkit.hf.structure import find_blocks, inside, is_experts, language_parts, reads_weight_of
 from quantkit.nn import QuantLinear
+from quantkit.nn.experts import QuantExperts, stack, unstack
+
+ROUTER = re.compile(r"\.(gate|router)\.")
 
 
 @dataclass
@@ -41,7 +48,7 @@ class Layer:
 
     @property
     def shape(self) -> Shape:
-        n, k = self.weight.shape
+        n, k = self.as_matrix(self.model.get_parameter(self.key).to("meta")).shape
         return n, k
 
     def as_matrix(self, dense: Tensor) -> Tensor:
@@ -61,6 +68,7 @@ class Layer:
         n, k = self.shape
         layer = QuantLinear(k, n, format, bias=False, device="meta", dtype=self.weight.dtype)
         layer.bias = self.module.bias  # type: ignore[assignment]
+        layer._is_hf_initialized = True  # type: ignore[assignment]
         self.model.set_submodule(self.name, layer)
         return layer
 
@@ -73,6 +81,47 @@ class Transposed(Layer):
 
     def as_dense(self, matrix: Tensor) -> Tensor:
         return matrix.T
+
+
+class Experts(Layer):
+    """One projection of a mixture's experts, which transformers keeps in a 3-D Parameter. See `nn.experts.stack`."""
+
+    @property
+    def module(self) -> Any:
+        return self.model.get_submodule(self.name.rpartition(".")[0])
+
+    @property
+    def key(self) -> str:
+        return self.name
+
+    @property
+    def weights(self) -> Tensor:
+        """[experts, N, K], a view of the Parameter."""
+        return self._upright(self.model.get_parameter(self.key).data)
+
+    def as_matrix(self, dense: Tensor) -> Tensor:
+        return stack(self._upright(dense))
+
+    def as_dense(self, matrix: Tensor) -> Tensor:
+        return self._upright(unstack(matrix, *self.weights.shape[:2]))
+
+    def inputs(self, hidden_states: Tensor, chosen: Tensor) -> Tensor:
+        """What the experts of this projection see, [T, top_k, K], given the first two arguments of `module`."""
+        if self.name.endswith(".down_proj"):
+            return experts.activate(self.module, hidden_states, chosen)
+        return hidden_states[:, None].expand(*chosen.shape, -1)
+
+    def replace(self, format: Format) -> nn.Module:
+        (count, n, k), module, leaf = self.weights.shape, self.module, self.name.rpartition(".")[2]
+        layer = QuantExperts(count, k, n, format, device="meta", dtype=self.weights.dtype)
+        delattr(module, leaf)
+        module.add_module(leaf, layer)
+        module.forward = types.MethodType(experts.forward, module)
+        module._is_hf_initialized = layer._is_hf_initialized = True  # type: ignore[assignment]
+        return layer
+
+    def _upright(self, dense: Tensor) -> Tensor:
+        return dense.mT if self.module.is_transposed else dense
 
 
 def find_layers(model: PreTrainedModel) -> dict[str, Layer]:
@@ -91,6 +140,17 @@ def find_layers(model: PreTrainedModel) -> dict[str, Layer]:
         elif not layer.role and blocks and not inside(name, blocks):
             layer.obstacle = layer.obstacle or "outside the blocks"
     return layers
+
+
+def other_weights(model: PreTrainedModel, layers: Mapping[str, Layer]) -> dict[str, str]:
+    """The matrices in the blocks that are no kind of layer known here, each with the reason that it stays dense."""
+    blocks, known = find_blocks(model), {layer.key for layer in layers.values()}
+    return {
+        key.removesuffix(".weight"): "a router" if ROUTER.search(key) else "not a linear layer"
+        for key, parameter in model.named_parameters()
+        if key not in known and not key.endswith("bias") and sum(side > 1 for side in parameter.shape) > 1
+        if inside(key, blocks)
+    }
 
 
 def replace_layers(model: PreTrainedModel, packed: Mapping[str, Packed]) -> dict[str, nn.Module]:
@@ -113,6 +173,9 @@ def _layers_of(model: nn.Module, name: str, module: nn.Module) -> Iterator[Layer
     elif isinstance(module, nn.Linear | Conv1D):
         kind = Transposed if isinstance(module, Conv1D) else Layer
         yield kind(model, name, obstacle=_obstacle(model, name, module))
+    elif is_experts(module):
+        dense = [leaf for leaf in experts.projections(module) if isinstance(getattr(module, leaf), Tensor)]
+        yield from (Experts(model, f"{name}.{leaf}") for leaf in dense)
 
 
 def _obstacle(model: nn.Module, name: str, module: nn.Module) -> str | None:
@@ -121,7 +184,7 @@ def _obstacle(model: nn.Module, name: str, module: nn.Module) -> str | None:
     routes = child in ("gate", "router") and hasattr(parent, "experts")
     if routes or child == "shared_expert_gate" or any("Router" in type(m).__name__ for m in (module, parent)):
         return "a router"
-    if reads_weight_of(type(parent), child):
+    if reads_weight_of(type(parent), child) and getattr(parent, "slow_but_exact", True):  # BLOOM does only then
         return "the model reads its weight directly"
     ordinary = type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear"
     if not ordinary or {key for key, _ in module.named_parameters()} - {"weight", "bias"}:

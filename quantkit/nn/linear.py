@@ -98,10 +98,14 @@ class QuantLinear(nn.Linear):
         return engine.engine_of(self.description, packed).linear(x, packed, bias)
 
     def _forward_in_torch(self, x: Tensor) -> Tensor:
-        dtype = x.dtype
-        if self.format.activations:  # gradients pass straight through the rounding
-            x = x + (ACTIVATIONS[self.format.activations](x.detach().float()) - x.detach()).to(dtype)
-        return F.linear(x, self.quantized().dequantize().to(dtype), None if self.bias is None else self.bias.to(dtype))
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.linear(self._round_inputs(x), self.quantized().dequantize().to(x.dtype), bias)
+
+    def _round_inputs(self, x: Tensor) -> Tensor:
+        """Gradients pass straight through the rounding."""
+        if not self.format.activations:
+            return x
+        return x + (ACTIVATIONS[self.format.activations](x.detach().float()) - x.detach()).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.format.name}"
