@@ -1,7 +1,7 @@
 """The plugin through which `from_pretrained` loads quantkit's checkpoints, or quantises a dense one on the way in."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,9 @@ from quantkit.hf.weights import Names, Weights
 from quantkit.nn import QuantLinear
 from quantkit.recipe import Recipe
 
+if TYPE_CHECKING:
+    from quantkit.hf.parallel import TensorParallel
+
 
 @register_quantizer(METHOD)
 class QuantKitQuantizer(HfQuantizer):
@@ -30,13 +33,21 @@ class QuantKitQuantizer(HfQuantizer):
         self.manifest = quantization_config.manifest() if self.pre_quantized else Manifest({})
         self.pending: dict[str, Layer] = {}  # by the dense weight's key: what is yet to be quantised
         self.dtypes: dict[str, torch.dtype] = {}
+        self.parallel: TensorParallel | None = None
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        parallel = _wants_tensor_parallel(model, self.pre_quantized)
         if self.pre_quantized:
             files = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
             _check_confined(files, Path(model.config.name_or_path))
             self.manifest = open_checkpoint(model, self.manifest, files)
             model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), MARKER}
+            if parallel:
+                from quantkit.hf.parallel import TensorParallel  # not every build of torch has DTensor
+
+                self.parallel = TensorParallel(
+                    model, self.manifest.layers, Weights(model, Shards(files), convert=False)
+                )
             self.dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
             return
         layers, recipe = find_layers(model), self.quantization_config.recipe
@@ -66,7 +77,9 @@ class QuantKitQuantizer(HfQuantizer):
             # transformers 5.17 leaves a tensor in the file's dtype if it had to rename it.
             if parameter.dtype != self.dtypes.get(name, parameter.dtype) and not _kept_in_float32(model, name):
                 parameter.data = parameter.data.to(self.dtypes[name])
-        for name in self.manifest.layers:
+        if self.parallel:
+            self.parallel.fill()
+        for name in self.manifest.layers.keys() - (self.parallel.layers if self.parallel else ()):
             _settle(model.get_submodule(name))
         model._weight_conversions = []  # save under the model's own names
         model.config.quantization_config = QuantKitConfig.from_manifest(self.manifest)
@@ -76,7 +89,7 @@ class QuantKitQuantizer(HfQuantizer):
         return model.state_dict() | {MARKER: torch.empty(0)}, {}
 
     def is_serializable(self) -> bool:
-        return True
+        return self.parallel is None
 
     @property
     def is_trainable(self) -> bool:
@@ -130,6 +143,16 @@ def open_checkpoint(model: PreTrainedModel, manifest: Manifest, files: list[Path
     blocks = find_blocks(model)
     Weights(model, shards, convert=False).check(key for key in model.state_dict() if whole or inside(key, blocks))
     return Manifest(layers, manifest.recipe)
+
+
+def _wants_tensor_parallel(model: PreTrainedModel, pre_quantized: bool) -> bool:
+    distributed = getattr(model.config, "distributed_config", None)
+    kinds = {kind for kind in ("tp", "ep", "pp", "fsdp") if (getattr(distributed, f"{kind}_size", 1) or 1) > 1}
+    if kinds - {"tp"} or getattr(distributed, "enable_expert_parallel", False):
+        raise QuantKitError("a quantised model can be spread with `tp_size` or `device_map` only")
+    if kinds and not pre_quantized:
+        raise QuantKitError("tensor parallelism needs a saved checkpoint; run `quantkit quantize` first")
+    return bool(kinds)
 
 
 def _check_confined(files: list[Path], folder: Path) -> None:
