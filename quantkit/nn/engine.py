@@ -38,6 +38,10 @@ def find_engine(description: str, device: torch.device) -> Engine | None:
         from quantkit.kernels import cuda_engine
 
         return cuda_engine(get_format(**spec), (n, k), device)
+    if device.type == "cpu":
+        from quantkit.cpu import cpu_engine
+
+        return cpu_engine(get_format(**spec), (n, k))
     return None
 
 

@@ -54,13 +54,17 @@ class QuantExperts(QuantLinear):
 
         `x` is [T, K], or [T, top_k, K] where each choice has an input of its own.
         """
-        if (packed := self._parameters.get(PREPARED)) is not None:
+        packed = self._parameters.get(PREPARED)
+        if packed is not None and not (torch.is_grad_enabled() and x.requires_grad):
             kernels = engine.engine_of(self.description, packed)
             return kernels.grouped(x, chosen, packed, self.stride)[..., : self.expert_features]  # type: ignore[attr-defined]
         return route(self._round_inputs(x), chosen, self._expert, self.expert_features)
 
     def _expert(self, index: int) -> Tensor:
         shape = self.stride, self.in_features
+        if (packed := self._parameters.get(PREPARED)) is not None:
+            strips = packed.unflatten(0, (self.experts, -1))[index]
+            return engine.dense(strips, engine.describe(self.format, shape), self.weight.dtype)[: self.expert_features]
         stored = {name: getattr(self, name).data for name in self._stored}
         weight = QuantWeight.unpack(self.format, cut(self.format, stored, (index * self.stride, 0), shape), shape)
         return weight.dequantize()[: self.expert_features]
