@@ -3,7 +3,7 @@
 import csv
 import itertools
 import json
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,18 +21,21 @@ ENCODING = "utf-8-sig"
 NOT_TEXT = "it is not UTF-8 text; save it as UTF-8, and unpack it if it is compressed"
 CHUNK = 2**16  # characters
 MAX_RECORD = 2**26  # characters in one line or cell
+TITLE_LINES = 20  # that may stand above a table's header
 MARGIN = 256  # tokens that are read past the last one wanted, since a cut can change the tokens just before it
 
-# The fields that hold a record's text, in order of preference. Those in one tuple are a prompt and its answer.
-TEXT_FIELDS = ("messages", "conversations", "conversation", "text", "content", "sentence", "document", "body", "code")
-TURN_FIELDS = (
+# The fields that hold a record's text, in order of preference. Several together are a prompt and then its answer.
+TEXT_FIELDS = (
+    *((name,) for name in ("messages", "conversations", "conversation", "text")),
     ("instruction", "input", "output"),
+    ("instruction", "context", "response"),
     ("instruction", "output"),
     ("instruction", "response"),
     ("prompt", "completion"),
     ("prompt", "response"),
     ("question", "answer"),
     ("input", "output"),
+    *((name,) for name in ("content", "sentence", "document", "body", "code", "prompt")),
 )
 ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 
@@ -130,14 +133,26 @@ def _json(path: Path) -> Iterator[Any]:
 
 def _csv(path: Path) -> Iterator[Any]:
     csv.field_size_limit(MAX_RECORD)
-    lines = itertools.dropwhile(lambda line: not line.strip(" \t\n,;"), _lines(path))
-    header = next(lines, "")
-    rows = csv.reader(itertools.chain([header], lines), delimiter=max(",;\t", key=header.count), strict=True)
-    names = next(rows)
+    lines = _lines(path)
+    head = list(itertools.islice(lines, TITLE_LINES))
+    start, delimiter = _find_header(head)
+    rows = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, strict=True)
+    names = next(rows, [])
     for row in rows:
         if any(cell.strip() for cell in row[len(names) :]):
-            raise QuantKitError(f"line {rows.line_num} has more cells than the header; quote text that has commas")
+            raise QuantKitError(
+                f"line {start + rows.line_num} has more cells than the header; quote text that has commas"
+            )
         yield dict(itertools.zip_longest(names, row[: len(names)]))
+
+
+def _find_header(lines: list[str]) -> tuple[int, str]:
+    """The first line that names a field of text, below any title, and its delimiter."""
+    for index, line in enumerate(lines):
+        delimiter = max(",;\t|", key=line.count)
+        if _text_fields({_key(cell).strip('"') for cell in line.split(delimiter)}):
+            return index, delimiter
+    return 0, ","
 
 
 def _parquet(path: Path) -> Iterator[Any]:
@@ -179,24 +194,40 @@ def _render(record: Any, tokenizer: "PreTrainedTokenizerBase | None") -> str:
     if record is None or isinstance(record, str | int | float):
         return "" if record is None else str(record)
     if isinstance(record, Mapping):
-        fields = {str(key).strip().lower(): value for key, value in record.items()}
-        if present := [fields[name] for name in TEXT_FIELDS if name in fields]:
-            return _render(next((value for value in present if value), None), tokenizer)
-        for names in TURN_FIELDS:
-            if all(name in fields for name in names):
-                *prompt, answer = (_render(fields[name], None) for name in names)
-                turns = {"user": "\n\n".join(filter(None, prompt)), "assistant": answer}
-                return _render([{"role": role, "content": text} for role, text in turns.items() if text], tokenizer)
-        if "prompt" in fields:
-            return _render(fields["prompt"], tokenizer)
-        raise QuantKitError(f"found no text among the fields {', '.join(fields)[:200]}; name one `text` or `messages`")
-    if not all(isinstance(message, Mapping) and message.keys() & {"role", "from"} for message in record):
-        raise QuantKitError("a list in a record must be of chat messages, each with a `role` and a `content`")
+        return _render(_content(record), tokenizer)
+    if not isinstance(record, list) or not all(isinstance(m, Mapping) and m.keys() & {"role", "from"} for m in record):
+        raise QuantKitError("a record holds text, or a list of chat messages with a `role` and a `content` each")
     messages = [_message(message) for message in record]
     if not messages or tokenizer is None or not tokenizer.chat_template:
         return "\n\n".join(message["content"] for message in messages)
     with blame("the model's chat template refuses a conversation", Exception):
         return str(tokenizer.apply_chat_template(messages, tokenize=False))
+
+
+def _content(record: Mapping[Any, Any]) -> Any:
+    """The text or the messages in a record's first field that has any."""
+    fields = {_key(key): value for key, value in record.items()}
+    if not (candidates := _text_fields(fields)):
+        raise QuantKitError(f"found no text among the fields {', '.join(fields)[:200]}; name one `text` or `messages`")
+    for names in candidates:
+        *prompt, answer = values = [fields[name] for name in names]
+        if not any(values):
+            continue
+        if not prompt:
+            return answer
+        if all(isinstance(value, list) for value in values):
+            return [message for value in values for message in value]
+        turns = {"user": "\n\n".join(str(part) for part in prompt if part), "assistant": answer}
+        return [{"role": role, "content": text} for role, text in turns.items() if text]
+    return None
+
+
+def _text_fields(keys: Collection[str]) -> list[tuple[str, ...]]:
+    return [names for names in TEXT_FIELDS if all(name in keys for name in names)]
+
+
+def _key(name: object) -> str:
+    return str(name).strip().lower()
 
 
 def _message(message: Mapping[str, Any]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from quantkit.errors import QuantKitError, blame
 # What goes with a model: tokenizers, templates, processors, custom code, licences, sentence-transformers' modules.
 COMPANIONS = (
     *("*.json", "*.jinja", "*.txt", "*.model", "*.model.v*", "*.tiktoken", "*.spm", "*.codes", "*.py", "*.md"),
-    *("LICEN[CS]E*", "NOTICE*", "COPYING*", "additional_chat_templates/*", "[0-9]_*/*"),
+    *("LICEN[CS]E*", "[Ll]icen[cs]e*", "[Nn]otice*", "NOTICE*", "COPYING*", "additional_chat_templates/*", "[0-9]_*/*"),
 )
 CARD, SOURCE_CARD = "README.md", "README.source.md"
 

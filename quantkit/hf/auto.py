@@ -12,14 +12,14 @@ from quantkit.checkpoint.shards import CONFIG, read_json
 from quantkit.errors import QuantKitError, blame
 
 TOKENIZER_FILES = ("tokenizer*", "vocab*", "*.model", "*.spm", "tekken.json")
-MAX_BLOCKS = 10_000  # even a skeleton takes time and memory for each
+MAX_BLOCKS = 2_000
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> PreTrainedConfig:
     stored = read_json(folder / CONFIG)
     if "auto_map" in stored and stored.get("model_type") not in transformers.CONFIG_MAPPING and not trust_remote_code:
         raise QuantKitError("this model comes with code of its own; read it, then pass --trust-remote-code to run it")
-    _check_depth(stored)
+    check_depth(stored)
     with blame(folder / CONFIG, Exception):  # each family validates in its own way
         return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
@@ -58,9 +58,10 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> PreTrainedT
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def _check_depth(stored: dict[str, Any]) -> None:
+def check_depth(stored: dict[str, Any]) -> None:
+    """The one size that costs time and memory before a skeleton can be compared with the files."""
     for key, value in stored.items():
         if isinstance(value, dict):
-            _check_depth(value)
-        elif key.endswith(("_layers", "n_layer")) and isinstance(value, int) and value > MAX_BLOCKS:
+            check_depth(value)
+        elif str(key).endswith(("_layers", "n_layer")) and isinstance(value, int) and value > MAX_BLOCKS:
             raise QuantKitError(f"{CONFIG} sets {key} to {value:,}; the limit is {MAX_BLOCKS:,}")
