@@ -13,6 +13,7 @@ _HOMES = {
     "QuantKitConfig": "quantkit.hf.config",
     "QuantLinear": "quantkit.nn",
     "Recipe": "quantkit.recipe",
+    "optimize": "quantkit.decode",
     "quantize": "quantkit.pipeline",
 }
 

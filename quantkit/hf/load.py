@@ -8,6 +8,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from quantkit.checkpoint.hub import locate
 from quantkit.checkpoint.shards import Shards, weight_files
+from quantkit.decode import optimize
 from quantkit.errors import QuantKitError
 from quantkit.hf import auto
 from quantkit.ranks import choose_device
@@ -48,7 +49,7 @@ def load_for_generation(
     name: str | Path, device: str | None = None, dtype: str | None = None, trust_remote_code: bool = False
 ) -> PreTrainedModel:
     """The model that `quantkit generate` and `quantkit bench` run."""
-    return load_model(name, device, dtype, trust_remote_code)
+    return optimize(load_model(name, device, dtype, trust_remote_code))
 
 
 def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:

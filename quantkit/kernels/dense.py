@@ -19,7 +19,6 @@ class Dense:
     float32: bool  # write that, and not `half`
 
     warps = 8
-    header_bytes = GAIN_BYTES
 
     def compile(self) -> Any:
         return build(dense, self, self.card, self.warps)
@@ -31,14 +30,13 @@ def dense(weight: gl.int64, out: gl.int64, records: gl.int32, plan: gl.constexpr
     decoder: gl.constexpr = plan.decoder
     SIZE: gl.constexpr = 4 if plan.float32 else 2
     warp, lane = ptx.warp_and_lane()
-    if plan.card.overlaps:
-        ptx.wait_for_previous_kernel()
+    ptx.wait_for_previous_kernel(plan.card.overlaps)
     strip, pitch = gl.program_id(0).to(gl.int64), records * decoder.width * SIZE
-    weight += strip * (plan.header_bytes + records * decoder.record_bytes)
+    weight += strip * (GAIN_BYTES + records * decoder.record_bytes)
     out += (16 * strip + 2 * (lane >> 2)) * pitch + 2 * SIZE * (lane & 3)
-    gains = load_gains(weight, lane)
+    gains = load_gains(decoder, weight, lane)
     for record in range(warp, records, plan.warps):
-        words = load_record(decoder, "global", weight + plan.header_bytes + record * decoder.record_bytes, lane)
+        words = load_record(decoder, "global", weight + GAIN_BYTES + record * decoder.record_bytes, lane)
         for cell in gl.static_range(decoder.cells):
             pairs = decoder.decode(decoder, words, cell, plan.half)
             for i in gl.static_range(16):

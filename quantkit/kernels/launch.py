@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -29,8 +30,12 @@ class Card:
 
     @property
     def overlaps(self) -> bool:
-        """Whether a kernel can start while the one before it ends, and prefetch in bulk."""
+        """Whether a kernel can start while the one before it ends, and copy in bulk."""
         return self.arch >= 90
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == 90
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class _Constants:
     """An object as a kernel sees it: each attribute, however deep, is a compile-time constant."""
 
     source: Any
+    version: str = ""
 
     def __getattr__(self, name: str) -> Any:
         return _constant(getattr(self.source, name))
@@ -49,14 +55,9 @@ def _constant(value: Any) -> Any:
     return gl.constexpr(_Constants(value) if is_dataclass(value) else value)
 
 
-class _Source(GluonASTSource):
-    def hash(self) -> str:
-        """Triton's key follows neither a plan's attributes nor PTX templates, so add the package's source."""
-        return super().hash() + _source_digest()
-
-
 @functools.cache
 def _source_digest() -> str:
+    """Triton's cache key follows neither a plan's attributes nor PTX templates, so plans carry this too."""
     files = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
@@ -64,10 +65,16 @@ def _source_digest() -> str:
 def build(kernel: Any, plan: Any, card: Card, warps: int, registers: int | None = None, **types: str) -> Any:
     """Compile `kernel(..., plan)`. A parameter's type is its annotation unless `types` gives it."""
     signature = {param.name: types.get(param.name, param.annotation_type or "constexpr") for param in kernel.params}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}
+    kind = GluonASTSource if kernel.is_gluon() else ASTSource
+    source = kind(kernel, signature, {"plan": _Constants(plan, _source_digest())}, aligned)
     options = {"num_warps": warps, "maxnreg": registers, "launch_pdl": card.overlaps, "enable_fp_fusion": True}
-    return triton.compile(
-        _Source(kernel, signature, {"plan": _Constants(plan)}), GPUTarget("cuda", card.arch, 32), options
-    )
+    return triton.compile(source, GPUTarget("cuda", card.arch, 32), options)
+
+
+def pointer(half: str) -> str:
+    """Triton's name for a pointer to this type."""
+    return "*bf16" if half == "bf16" else "*fp16"
 
 
 @functools.cache

@@ -5,7 +5,6 @@ sums, and then its *records*. A record holds one or two *cells* of 64 columns, a
 scales, codebooks. Lane 4g + t of a warp owns rows 2g and 2g + 1, and of each eight columns 2t and 2t + 1.
 """
 
-import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,12 +16,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from quantkit.formats import QuantWeight, Shape
-from quantkit.formats.packing import pad
+from quantkit.formats.packing import pack_bits, pad, unpack_bits
 from quantkit.kernels import ptx
 from quantkit.kernels.ptx import Registers, Value
 
 STRIP, CELL = 16, 64
-GAIN_BYTES = 4 * STRIP
+GAIN_BYTES = gl.constexpr(4 * STRIP)
 
 
 class Field(NamedTuple):
@@ -50,6 +49,12 @@ class Decoder(ABC):
     cells: int  # in a record
 
     decode: ClassVar[Any]
+    gain_divides: ClassVar[bool] = False
+
+    @property
+    def operand(self) -> str | None:
+        """PTX's name for what `decode` returns, if that is not `HALF`."""
+        return None
 
     @property
     @abstractmethod
@@ -68,6 +73,11 @@ class Decoder(ABC):
         """Columns in a record."""
         return self.cells * CELL
 
+    @property
+    def inputs(self) -> int:
+        """Of the layer, in a record."""
+        return self.width * (2 if self.operand else 1)
+
     @cached_property
     def loads(self) -> tuple[Load, ...]:
         loads, offset = [], 0
@@ -81,17 +91,17 @@ class Decoder(ABC):
     def record_bytes(self) -> int:
         return sum(4 * field.words * 32 // field.lanes for field in self.fields)
 
-    def strip_bytes(self, columns: int) -> int:
-        return GAIN_BYTES + math.ceil(columns / self.width) * self.record_bytes
+    def strip_bytes(self, records: int) -> int:
+        return GAIN_BYTES.value + records * self.record_bytes
 
     def pack(self, weight: QuantWeight) -> Tensor:
         """int32 [strips, words]. Layers of one format and width can be concatenated."""
         gains, fields = self.split(weight)
         vectors = []
         for field, values in zip(self.fields, fields, strict=True):
-            words = values.flatten().view(torch.int32).view(*values.shape[:3], field.words)
+            words = values.contiguous().flatten().view(torch.int32).view(*values.shape[:3], field.words)
             vectors += [vector.flatten(2) for vector in words.split(_vectors(field.words), 3)]
-        gains = pad(gains[None], 1, STRIP).view(-1, STRIP).view(torch.int32)
+        gains = pad(gains[None], 1, STRIP).reshape(-1, STRIP).contiguous().view(torch.int32)
         return torch.cat([gains, torch.cat(vectors, 2).flatten(1)], 1)
 
     def unpack(self, packed: Tensor, shape: Shape) -> QuantWeight:
@@ -114,6 +124,14 @@ class Decoder(ABC):
     def codes_from_lanes(self, codes: Tensor, shape: Shape) -> Tensor:
         codes = codes.reshape(len(codes), -1, 8, 4, self.width // 8, 2, 2).permute(0, 2, 5, 1, 4, 3, 6)
         return codes.reshape(len(codes) * STRIP, -1)[: shape[0], : shape[1]]
+
+    def pack_pairs(self, codes: Tensor, bits: int) -> Tensor:
+        """[N, K] -> a field in which the two codes of a pair lie 16 bits apart, so that one mask takes both."""
+        return pack_bits(self.codes_to_lanes(codes).unflatten(3, (-1, 16 // bits, 2)).transpose(4, 5).flatten(3), bits)
+
+    def unpack_pairs(self, words: Tensor, bits: int, shape: Shape) -> Tensor:
+        codes = unpack_bits(words.view(torch.uint8), bits).unflatten(3, (-1, 2, 16 // bits))
+        return self.codes_from_lanes(codes.transpose(4, 5), shape)
 
     def groups_to_lanes(self, values: Tensor, group: int, columns: int) -> Tensor:
         """[N, K / group] -> [strips, records, 8 quads, groups in a record, 2 rows]. A wider group is repeated."""
@@ -141,12 +159,6 @@ def load_record(decoder: gl.constexpr, SPACE: gl.constexpr, address: Value, lane
 
 
 @gluon.jit
-def load_gains(strip_address: Value, lane: Value) -> Registers:
-    return ptx.load("global.nc", strip_address + (lane >> 2) * 8, 2, gl.float32)
-
-
-@gluon.jit
-def load_pair(vector: Value, strip: Value, lane: Value) -> Value:
-    """The elements of a 16-bit vector that belong to a lane's two rows. A null vector is all zeros."""
-    pair = ptx.load("global", vector + (strip * 32 + (lane >> 2) * 4), 1, when=vector != 0)[0]
-    return gl.where(vector != 0, pair, 0)
+def load_gains(decoder: gl.constexpr, strip_address: Value, lane: Value) -> Registers:
+    upper, lower = ptx.load("global.nc", strip_address + (lane >> 2) * 8, 2, gl.float32)
+    return (1 / upper, 1 / lower) if decoder.gain_divides else (upper, lower)

@@ -57,6 +57,10 @@ def _list(start: int, count: int) -> str:
     return "{" + ", ".join(f"${i}" for i in range(start, start + count)) + "}"
 
 
+def _types(registers: Registers) -> tuple[Any, ...]:
+    return tuple(value.dtype for value in registers)
+
+
 def _vector(count: int) -> str:
     return f".v{count}.b32" if count > 1 else ".b32"
 
@@ -90,8 +94,9 @@ from_lane_xor = _instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", F32)
 _elect = _instruction("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", I32)
 sync_warp = _instruction("bar.warp.sync -1;")
 sync_threads = _instruction("bar.sync $0, $1;")  # barrier, threads
-wait_for_previous_kernel = _instruction("griddepcontrol.wait;")
-let_next_kernel_start = _instruction("griddepcontrol.launch_dependents;")
+# Both take whether the card lets kernels overlap. Without that there is nothing to do.
+wait_for_previous_kernel = _template(lambda emit, overlaps: emit("griddepcontrol.wait;" * overlaps, []))
+let_next_kernel_start = _template(lambda emit, overlaps: emit("griddepcontrol.launch_dependents;" * overlaps, []))
 
 
 @gluon.jit
@@ -121,6 +126,11 @@ to_pair = _half_instruction("cvt.rn.HALFx2.f32 $0, $2, $1;", U32)
 def mul2(a: Value, b: Value, HALF: gl.constexpr) -> Value:
     """Before Hopper, bf16 has no multiply but the fused one. Adding -0 changes nothing."""
     return fma2(a, b, 0x80008000, HALF)
+
+
+@gluon.jit
+def add2(a: Value, b: Value, HALF: gl.constexpr) -> Value:
+    return fma2(b, 0x3F803F80 if HALF == "bf16" else 0x3C003C00, a, HALF)
 
 
 @gluon.jit
@@ -204,31 +214,45 @@ def tensor_map(emit: Emit, kernel: str) -> Value:
 # Of each 16 x 8 block of sums it holds (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
 
 
-@_template
-def mma(emit: Emit, sums: Registers, a: Registers, b: Registers, half: str) -> Registers:
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.{half}.{half}.f32 {_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(10, 4)};"
-    return emit(text, [*a, *b, *sums], (F32,) * 4)
+# For each operand type: the depth of one MMA, its types, and the scaling and transposing flags that wgmma wants.
+_OPERANDS = {
+    "bf16": (16, "f32.bf16.bf16", ", 1, 1, 0"),
+    "f16": (16, "f32.f16.f16", ", 1, 1, 0"),
+    "e4m3": (32, "f32.e4m3.e4m3", ", 1, 1"),
+    "s8": (32, "s32.s8.s8", ""),
+}
 
 
 @_template
-def wgmma(emit: Emit, sums: Registers, a: Registers, b: Value, half: str) -> Registers:
-    """Starts `sums += a @ b` across four warps. `b` describes 16 columns of a tile in shared memory."""
-    n = len(sums)
-    text = f"wgmma.mma_async.sync.aligned.m64n{2 * n}k16.f32.{half}.{half} {_list(0, n)}, {_list(2 * n, 4)}, ${2 * n + 4}, 1, 1, 1, 0;"
-    return emit(text, [*sums, *a, b], (F32,) * n, updates=n)
+def zeros(emit: Emit, count: int, operand: str | None) -> Registers:
+    """Empty sums for this operand type."""
+    return gl.tuple([emit("mov.b32 $0, 0;", [], I32 if operand == "s8" else F32, pure=True)] * count)
+
+
+@_template
+def mma(emit: Emit, sums: Registers, a: Registers, b: Registers, operand: str) -> Registers:
+    depth, types, _ = _OPERANDS[operand]
+    registers = f"{_list(0, 4)}, {_list(4, 4)}, {_list(8, 2)}, {_list(10, 4)}"
+    return emit(
+        f"mma.sync.aligned.m16n8k{depth}.row.col.{types}.{types[:3]} {registers};", [*a, *b, *sums], _types(sums)
+    )
+
+
+@_template
+def wgmma(emit: Emit, sums: Registers, a: Registers, b: Value, operand: str) -> Registers:
+    """Starts `sums += a @ b` across four warps. `b` describes 32 bytes of each token in shared memory."""
+    (depth, types, flags), n = _OPERANDS[operand], len(sums)
+    registers = f"{_list(0, n)}, {_list(2 * n, 4)}, ${2 * n + 4}"
+    text = f"wgmma.mma_async.sync.aligned.m64n{2 * n}k{depth}.{types} {registers}, 1{flags};"
+    return emit(text, [*sums, *a, b], _types(sums), updates=n)
 
 
 @_template
 def pin(emit: Emit, registers: Registers) -> Registers:
     """The same values, which the compiler may neither compute later nor read earlier than this point."""
-    return emit("", registers, tuple(value.dtype for value in registers), updates=len(registers))
+    return emit("", registers, _types(registers), updates=len(registers))
 
 
 begin_wgmmas = _instruction("wgmma.fence.sync.aligned;")
 commit_wgmmas = _instruction("wgmma.commit_group.sync.aligned;")
 wait_for_wgmmas = _template(lambda emit, pending: emit(f"wgmma.wait_group.sync.aligned {pending};", []))
-
-
-@_template
-def zeros(emit: Emit, count: int) -> Registers:
-    return gl.tuple([emit("mov.b32 $0, 0;", [], F32, pure=True)] * count)

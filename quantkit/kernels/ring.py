@@ -14,6 +14,10 @@ from quantkit.kernels.ptx import Registers, Value
 BARRIER_BYTES = gl.constexpr(16)
 
 
+def slot_bytes(step_bytes: int) -> int:
+    return BARRIER_BYTES.value + step_bytes
+
+
 @gluon.jit
 def create(plan: gl.constexpr, memory: Value, stages: Value, warp: Value, lane: Value) -> Registers:
     """This warp's (first slot, last slot)."""
@@ -26,20 +30,16 @@ def create(plan: gl.constexpr, memory: Value, stages: Value, warp: Value, lane: 
 
 
 @gluon.jit
-def request(plan: gl.constexpr, slot: Value, sources: Registers, lane: Value, when: Value) -> None:
-    """Start to copy one step from each source."""
+def request(plan: gl.constexpr, slot: Value, source: Value, lane: Value, when: Value) -> None:
+    """Start to copy one step."""
     if plan.card.overlaps:
         when &= ptx.one_lane()
-        ptx.expect_bytes(slot, len(sources) * plan.step_bytes, when=when)
-        for i in gl.static_range(len(sources)):
-            ptx.copy_bytes(slot + BARRIER_BYTES + i * plan.step_bytes, sources[i], plan.step_bytes, slot, when=when)
+        ptx.expect_bytes(slot, plan.step_bytes, when=when)
+        ptx.copy_bytes(slot + BARRIER_BYTES, source, plan.step_bytes, slot, when=when)
     elif when:
-        for i in gl.static_range(len(sources)):
-            for start in gl.static_range(0, plan.step_bytes, 512):
-                at = start + 16 * lane
-                ptx.copy_16_bytes(
-                    slot + BARRIER_BYTES + i * plan.step_bytes + at, sources[i] + at, when=at < plan.step_bytes
-                )
+        for start in gl.static_range(0, plan.step_bytes, 512):
+            at = start + 16 * lane
+            ptx.copy_16_bytes(slot + BARRIER_BYTES + at, source + at, when=at < plan.step_bytes)
         ptx.arrive_after_copies(slot)
 
 

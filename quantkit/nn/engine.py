@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import json
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -25,6 +25,34 @@ class Engine(Protocol):
         """As `F.linear`, after the format's rounding of `x`."""
 
 
+@runtime_checkable
+class FusingEngine(Engine, Protocol):
+    """One that serves a fused decoding step. Its packed weights, one after another, are those of the layers stacked."""
+
+    stacking_rows: int  # what a layer's outputs must be a multiple of for that
+
+    def fused(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        bias: Tensor | None,
+        norm: tuple[Tensor, float] | None,
+        gated: bool,
+        residual: Tensor | None,
+    ) -> Tensor | None:
+        """`linear` of x [B, K] and its neighbours in one kernel, or None if they do not fit one.
+
+        `norm` is the gains and epsilon of an RMS norm before it. `gated` gives `silu(first half) * second half`.
+        `residual` is added to in place. All are contiguous and of one dtype.
+        """
+
+
+def has_kernels(device: torch.device) -> bool:
+    """Whether the Triton kernels run there: on an NVIDIA card from Ampere on."""
+    nvidia = device.type == "cuda" and torch.version.cuda is not None
+    return nvidia and torch.cuda.get_device_capability(device) >= (8, 0) and bool(importlib.util.find_spec("triton"))
+
+
 def describe(format: Format, shape: Shape) -> str:
     """A format and a shape as a string, which a custom op can take and a compiled graph can keep."""
     return json.dumps([format.spec(), shape])
@@ -34,10 +62,10 @@ def describe(format: Format, shape: Shape) -> str:
 def find_engine(description: str, device: torch.device) -> Engine | None:
     """The kernels for a layer on this device, or None where it runs in plain torch."""
     spec, (n, k) = json.loads(description)
-    if device.type == "cuda" and importlib.util.find_spec("triton"):
-        from quantkit.kernels import cuda_engine
+    if has_kernels(device):
+        from quantkit.kernels.engine import CudaEngine
 
-        return cuda_engine(get_format(**spec), (n, k), device)
+        return CudaEngine(get_format(**spec), (n, k), device)
     if device.type == "cpu":
         from quantkit.cpu import cpu_engine
 

@@ -1,8 +1,8 @@
 """E8M0 scales in registers: one word holds a cell's four, for two rows by two blocks.
 
-Each row's largest is stored as 254, and the row's gain makes up the difference. That leaves room to correct the bias
-of a small float that was widened by shifting alone: an E4M3 value v under a stored byte b decodes to
-v * 2**(b - 247), which fits bf16 and fp16 alike.
+Each row's largest is stored as 254, and the row's gain makes up the difference. So a scale is large enough to mend the
+exponent of a small float that was widened by shifting alone: with exponent bias e, a value v under a stored byte b
+decodes to v * 2**(b - 254 + e), which fits bf16 and fp16 alike.
 """
 
 import torch
@@ -16,7 +16,7 @@ from quantkit.kernels import ptx
 from quantkit.kernels.layout import Decoder
 from quantkit.kernels.ptx import Registers, Value
 
-TOP, HEADROOM = 254, 7
+TOP, BLOCK = 254, 32
 
 
 @gluon.jit
@@ -29,16 +29,16 @@ def decode(word: Value, HALF: gl.constexpr) -> Registers:
     return first, second
 
 
-def split(decoder: Decoder, scale: Tensor, block: int, shape: Shape) -> tuple[Tensor, Tensor]:
-    """The gains and the field of the bytes `scale`, [N, K / block]."""
-    top = scale.amax(1, keepdim=True).clamp_min(HEADROOM + 1)  # keeps the gain a normal number
-    data = decoder.groups_to_lanes(scale + (TOP - top), block, shape[1]).unflatten(3, (-1, 2))  # cell, block, row
+def split(decoder: Decoder, scale: Tensor, shape: Shape, bias: int) -> tuple[Tensor, Tensor]:
+    """The gains and the field of the bytes `scale`, [N, K / 32], for values with this exponent bias."""
+    top = scale.amax(1, keepdim=True).clamp_min(bias + 1)  # keeps the gain a normal number
+    data = decoder.groups_to_lanes(scale + (TOP - top), BLOCK, shape[1]).unflatten(3, (-1, 2))  # cell, block, row
     words = data.flip(4).transpose(4, 5).flatten(3).contiguous().view(torch.int32)
     # Rotated by one bit, the first block's bytes lie where a pair of bf16 has its exponents.
-    return from_e8m0(top[:, 0] - HEADROOM), (words >> 1) & 0x7FFFFFFF | words << 31
+    return from_e8m0(top[:, 0] - bias), (words >> 1) & 0x7FFFFFFF | words << 31
 
 
-def join(decoder: Decoder, gains: Tensor, words: Tensor, block: int, shape: Shape) -> Tensor:
-    top = (gains.view(torch.int32) >> 23).to(torch.uint8) + HEADROOM
+def join(decoder: Decoder, gains: Tensor, words: Tensor, shape: Shape, bias: int) -> Tensor:
+    top = (gains.view(torch.int32) >> 23).to(torch.uint8) + bias
     data = (words << 1 | (words >> 31) & 1).view(torch.uint8).unflatten(3, (-1, 2, 2)).transpose(4, 5).flip(4)
-    return decoder.groups_from_lanes(data, block, shape) - (TOP - top[:, None])
+    return decoder.groups_from_lanes(data, BLOCK, shape) - (TOP - top[:, None])

@@ -8,8 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from quantkit.formats import QuantWeight, Shape
-from quantkit.formats.integer import SCALE_DTYPES, Integer
-from quantkit.formats.packing import pack_bits, unpack_bits
+from quantkit.formats.floats import scale_type
+from quantkit.formats.integer import Integer
 from quantkit.kernels import ptx
 from quantkit.kernels.decoders import scales
 from quantkit.kernels.launch import HALVES
@@ -63,7 +63,7 @@ class IntegerDecoder(Decoder):
 
     @property
     def scale_type(self) -> str:
-        return HALVES[SCALE_DTYPES[self.format.scale_dtype]]
+        return HALVES[scale_type(self.format.scale_dtype)]
 
     @property
     def fields(self) -> tuple[Field, ...]:
@@ -72,25 +72,23 @@ class IntegerDecoder(Decoder):
 
     def split(self, weight: QuantWeight) -> tuple[Tensor, list[Tensor]]:
         bits, group = self.format.bits, self._group(weight.shape)
-        # A pair's codes lie 16 bits apart, so that one mask takes both.
-        codes = self.codes_to_lanes(weight.codes).unflatten(3, (-1, 16 // bits, 2)).transpose(4, 5).flatten(3)
+        codes = self.pack_pairs(weight.codes, bits)
         if not self.groups:
-            return weight.params["scale"][:, 0].float(), [pack_bits(codes, bits)]
+            return weight.params["scale"][:, 0].float(), [codes]
         gains, scale = scales.split(self, weight.params["scale"], group, weight.shape, bits)
-        fields = [pack_bits(codes, bits), scale]
+        fields = [codes, scale]
         if self.format.zero_point:  # a byte each, repeated to fill a word
             zero = self.groups_to_lanes(weight.params["zero"], group, weight.shape[1])
             fields.append(zero.expand(-1, -1, -1, max(2, self.groups), -1))
         return gains, fields
 
     def join(self, gains: Tensor, fields: list[Tensor], shape: Shape) -> QuantWeight:
-        bits, group, dtype = self.format.bits, self._group(shape), SCALE_DTYPES[self.format.scale_dtype]
-        codes = unpack_bits(fields[0].view(torch.uint8), bits).unflatten(3, (-1, 2, 16 // bits)).transpose(4, 5)
+        bits, group, dtype = self.format.bits, self._group(shape), scale_type(self.format.scale_dtype)
         scale = scales.join(self, gains, fields[1], group, shape, dtype) if self.groups else gains[:, None].to(dtype)
         params = {"scale": scale}
         if self.format.zero_point:
             params["zero"] = self.groups_from_lanes(fields[2].view(torch.uint8)[..., : 2 * self.groups], group, shape)
-        return QuantWeight(self.format, self.codes_from_lanes(codes, shape), params)
+        return QuantWeight(self.format, self.unpack_pairs(fields[0], bits, shape), params)
 
     def _group(self, shape: Shape) -> int:
         return self.format.group_size or shape[1] + self.width

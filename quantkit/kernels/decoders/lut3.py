@@ -8,12 +8,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from quantkit.formats import QuantWeight, Shape
-from quantkit.formats.lut3 import BLOCK, LEVELS, ROWS
+from quantkit.formats.lut3 import LEVELS, ROWS
 from quantkit.formats.packing import pack_bits, pad, unpack_bits
 from quantkit.kernels import ptx
-from quantkit.kernels.decoders import exponents
+from quantkit.kernels.decoders import exponents, tables
 from quantkit.kernels.layout import STRIP, Decoder, Field
 from quantkit.kernels.ptx import Registers, Value
+
+E4M3_BIAS = 7
 
 
 @gluon.jit
@@ -42,12 +44,9 @@ def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.c
 
     pairs = ()
     for i in gl.static_range(8):
-        # Read as fp16, four indices are a finite number, so a multiply by one moves them down on a pipe that is idle.
-        four = ptx.mul2(ptx.high_twice(indices[i // 2]), 0x3C003C00, "f16") if i % 2 else indices[i // 2]
-        low, high = ptx.permute(low0, low1, four), ptx.permute(high0, high1, four)
-        pairs += (
-            ptx.mul2(ptx.permute(low, high, 0x5140), ptx.low_twice(scales[i // 4]), HALF),
-            ptx.mul2(ptx.permute(low, high, 0x7362), ptx.high_twice(scales[i // 4]), HALF),
+        four = tables.four_of(indices[i // 2], i % 2)
+        pairs += tables.scaled_pairs(
+            ptx.permute(low0, low1, four), ptx.permute(high0, high1, four), scales[i // 4], HALF
         )
     return pairs
 
@@ -63,7 +62,7 @@ class Lut3Decoder(Decoder):
     def split(self, weight: QuantWeight) -> tuple[Tensor, list[Tensor]]:
         codes = self.codes_to_lanes(weight.codes).unflatten(3, (-1, 4, 8))  # cell, word, nibble
         nibbles = codes[..., :3, :] | ((codes[..., 3:, :] >> _bit_numbers(codes)) & 1) << 3
-        gains, scales = exponents.split(self, weight.params["scale"], BLOCK, weight.shape)
+        gains, scales = exponents.split(self, weight.params["scale"], weight.shape, E4M3_BIAS)
         book = weight.params["codebook"].view(torch.uint8)
         book = pad((book & 0x80 | (book & 0x0F) << 3 | (book >> 4) & 0x07).flatten(1), STRIP // ROWS, 1)
         book = book.view(len(codes), STRIP // ROWS, -1, self.cells * LEVELS).transpose(1, 2)
@@ -75,7 +74,7 @@ class Lut3Decoder(Decoder):
         codes = self.codes_from_lanes(torch.cat([nibbles & 7, last], 4), shape)
         book = fields[2].view(torch.uint8).transpose(1, 2).reshape(len(nibbles) * STRIP // ROWS, -1, LEVELS)
         book = (book & 0x80 | (book >> 3) & 0x0F | (book & 0x07) << 4)[: -(-shape[0] // ROWS)]
-        scale = exponents.join(self, gains, fields[1], BLOCK, shape)
+        scale = exponents.join(self, gains, fields[1], shape, E4M3_BIAS)
         return QuantWeight(self.format, codes, {"codebook": book.view(torch.float8_e4m3fn), "scale": scale})
 
 

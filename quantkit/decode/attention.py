@@ -1,0 +1,54 @@
+"""Attention for one new token over a static cache."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from quantkit.nn.engine import has_kernels
+
+
+def choose(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    if has_kernels(device) and dtype.itemsize == 2:
+        from quantkit.kernels.attention import attend
+
+        return attend
+    return attend_in_torch
+
+
+def attend_in_torch(
+    qkv: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    length: Tensor,
+    rope: tuple[Tensor, Tensor],
+    norms: tuple[Tensor, Tensor, float] | None,
+    scaling: float,
+    window: int | None,
+) -> Tensor:
+    """[B, query heads * D], after writing the new key and value at `length`.
+
+    qkv is [B, (query heads + 2 * heads) * D], the cache [B, heads, capacity, D], the mask [B, capacity], RoPE's cosine
+    and sine [B, 1, D], and `norms` the gains of q and of k with their epsilon.
+    """
+    batch, heads, capacity, width = keys.shape
+    q, k, v = qkv.view(batch, -1, width).tensor_split([-2 * heads, -heads], 1)
+    if norms is not None:
+        q, k = rms_norm(q, norms[0], norms[2]), rms_norm(k, norms[1], norms[2])
+    q, k = (x * rope[0] + torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1) * rope[1] for x in (q, k))
+    keys.index_copy_(2, length[None], k[:, :, None])
+    values.index_copy_(2, length[None], v[:, :, None])
+
+    live = int(length) + 1 if length.is_cpu else capacity  # on a GPU, asking would stall the host
+    age = length - torch.arange(live, device=length.device)
+    visible = mask[:, None, None, :live] & (age >= 0) & (age < (window or capacity))
+    q = q.view(batch, heads, -1, width)  # the query heads of a group pass as its positions
+    return F.scaled_dot_product_attention(q, keys[:, :, :live], values[:, :, :live], visible, scale=scaling).reshape(
+        batch, -1
+    )
+
+
+def rms_norm(x: Tensor, gains: Tensor, epsilon: float) -> Tensor:
+    return F.rms_norm(x, gains.shape, gains, epsilon)

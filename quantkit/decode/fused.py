@@ -1,0 +1,52 @@
+"""The step of a Llama-like model in five kernels a block."""
+
+from typing import Any
+
+from torch import Tensor
+
+from quantkit.decode import attention
+from quantkit.decode.projection import Projection
+from quantkit.decode.step import Step
+from quantkit.hf.anatomy import Anatomy, Block
+
+
+class FusedStep(Step):
+    def __init__(self, model: Any, batch: int, capacity: int, parts: "FusedModel") -> None:
+        super().__init__(model, batch, capacity)
+        self.parts, self.attend = parts, attention.choose(model.device, model.dtype)
+
+    def forward(self) -> Tensor:
+        anatomy = self.parts.anatomy
+        cos, sin = anatomy.rotary(anatomy.norm.gains, self.positions)
+        rope = cos.contiguous(), sin.contiguous()
+        hidden = anatomy.embeddings(self.tokens[:, 0])
+        for block, cache in zip(self.parts.blocks, self.layers, strict=True):
+            settings = block.parts.qk_norms, block.parts.scaling, block.parts.window
+            mixed = self.attend(block.qkv(hidden), cache.keys, cache.values, self.mask, self.index, rope, *settings)
+            hidden = block.feed_forward(block.output(mixed, residual=hidden))
+        return self.parts.head(hidden)
+
+
+class FusedBlock:
+    def __init__(self, parts: Block) -> None:
+        self.parts = parts
+        self.qkv, self.output = Projection(parts.qkv, parts.attention_norm), Projection([parts.output])
+        if parts.swiglu is not None:
+            self.gate_up, self.down = (
+                Projection(parts.swiglu[:2], parts.mlp_norm, gated=True),
+                Projection(parts.swiglu[2:]),
+            )
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        if self.parts.swiglu is not None:
+            return self.down(self.gate_up(hidden), residual=hidden)
+        return hidden.add_(self.parts.mlp(attention.rms_norm(hidden, *self.parts.mlp_norm)[:, None])[:, 0])
+
+
+class FusedModel:
+    """The model's own weights, grouped for the step."""
+
+    def __init__(self, anatomy: Anatomy) -> None:
+        self.anatomy = anatomy
+        self.blocks = [FusedBlock(block) for block in anatomy.blocks]
+        self.head = Projection([anatomy.head], anatomy.norm)

@@ -1,0 +1,133 @@
+"""`optimize`: transformers' `generate`, with its token-by-token loop replaced.
+
+transformers still reads the options, builds the logits processors and stopping criteria, and runs the prompt. So an
+option means what it always does, and one that the loop here cannot honour goes to transformers' own.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, GenerationMixin
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from quantkit.decode.sequence import Sequence
+from quantkit.decode.steps import Steps
+from quantkit.errors import QuantKitError
+
+Model = TypeVar("Model")
+
+UNDERSTOOD = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer"}
+
+
+def optimize(model: Model) -> Model:
+    """Make `model.generate` fast, in place. It takes the same arguments and gives the same results."""
+    if not isinstance(model, GenerationMixin):
+        raise QuantKitError(f"optimize needs a transformers model that can generate, not a {type(model).__name__}")
+    if not isinstance(vars(model).get("generate"), FastGenerate):
+        model.generate = FastGenerate(model)  # type: ignore[method-assign, assignment]
+    return model
+
+
+class FastGenerate:
+    def __init__(self, model: Any) -> None:
+        self.model, self.steps = model, Steps(model)
+        self.custom = vars(model).get("generate")  # that the model's own repository brought
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.custom is not None:
+            return self.custom(*args, **kwargs)
+        # generate looks its loop up on the class, so it runs on a twin of another class with the same attributes.
+        twin = object.__new__(_with_fast_loop(type(self.model)))
+        object.__setattr__(twin, "__dict__", vars(self.model))
+        return type(self.model).generate(twin, *args, **kwargs)
+
+
+@functools.cache
+def _with_fast_loop(kind: Any) -> type:
+    if kind._sample is not GenerationMixin._sample:
+        return kind
+    members = {"_sample": _sample, "__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    return type(kind.__name__, (kind,), members)
+
+
+def _sample(
+    twin: Any,
+    input_ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    synced_gpus: bool = False,
+    streamer: Any = None,
+    **arguments: Any,
+) -> Any:
+    model, steps, config = twin.generate.model, twin.generate.steps, generation_config
+    name = _cache_argument(arguments)
+    covered = not (synced_gpus or config.output_attentions or config.output_hidden_states or config.is_assistant)
+    if name is None or not covered or input_ids.device != model.device or (make := steps.maker(name)) is None:
+        return model._sample(input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **arguments)
+
+    cache = arguments[name]
+    logits = model._prefill(input_ids, config, arguments).logits[:, -1]
+    sequence = Sequence(
+        steps, make, cache, arguments.get("attention_mask"), arguments.get("position_ids"), len(input_ids)
+    )
+    pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
+    running = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
+    wanted = config.return_dict_in_generate
+    all_logits, all_scores = (
+        () if wanted and asked else None for asked in (config.output_logits, config.output_scores)
+    )
+    while True:
+        logits = logits.to(torch.float32, copy=True)
+        scores = logits_processor(input_ids, logits)
+        all_logits, all_scores = _extend(all_logits, logits), _extend(all_scores, scores)
+        tokens = torch.multinomial(scores.softmax(-1), 1) if config.do_sample else scores.argmax(-1, keepdim=True)
+        if pads:
+            tokens = tokens.where(running[:, None], config._pad_token_tensor)
+        input_ids = torch.cat([input_ids, tokens], 1)
+        running = running > stopping_criteria(input_ids, all_scores)
+
+        # The next step starts before the host learns whether it is needed, so the GPU never waits for the host.
+        news = _fetch(running, *(() if streamer is None else (tokens[:, 0],)))
+        ahead = input_ids.shape[1] < (stopping_criteria.max_length or torch.inf)
+        if ahead:
+            logits = sequence.extend(tokens)
+        still_running, *streamed = news()
+        if streamer is not None:
+            streamer.put(*streamed)
+        if not still_running.any():
+            break
+    sequence.close(unused=ahead, keep=wanted or getattr(cache, "_is_user_defined", False))
+    if streamer is not None:
+        streamer.end()
+    return GenerateDecoderOnlyOutput(input_ids, all_scores, all_logits, **{name: cache}) if wanted else input_ids
+
+
+def _cache_argument(arguments: dict[str, Any]) -> str | None:
+    """Its name, if the cache is an ordinary one and the model gets no argument that a step would not pass on."""
+    others = [name for name, value in arguments.items() if value is not None and name not in UNDERSTOOD]
+    if len(others) != 1 or type(cache := arguments[others[0]]) is not DynamicCache or cache.offloading:
+        return None
+    ordinary = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
+    return others[0] if ordinary and arguments.get("use_cache") else None
+
+
+def _extend(items: tuple[Tensor, ...] | None, item: Tensor) -> tuple[Tensor, ...] | None:
+    return None if items is None else (*items, item)
+
+
+def _fetch(*tensors: Tensor) -> Callable[[], list[Tensor]]:
+    """Start copying to the host. The result waits for these copies, and for nothing queued after them."""
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    event = torch.cuda.current_stream(tensors[0].device).record_event() if tensors[0].is_cuda else None
+
+    def result() -> list[Tensor]:
+        if event is not None:
+            event.synchronize()
+        return copies
+
+    return result

@@ -1,0 +1,116 @@
+"""One decoding step over a static cache, replayed as a CUDA graph."""
+
+import warnings
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+from transformers.cache_utils import StaticLayer
+
+
+class Step(ABC):
+    """Takes over a sequence from transformers' cache, extends it a token at a time, and can hand it back."""
+
+    def __init__(self, model: Any, batch: int, capacity: int) -> None:
+        self.batch, self.capacity = batch, capacity
+        with torch.device(model.device):
+            self.tokens, self.positions = torch.zeros(2, batch, 1, dtype=torch.long)
+            self.mask = torch.ones(batch, capacity, dtype=torch.bool)
+            self.index = torch.zeros((), dtype=torch.long)  # `length`, where a graph can read it
+        self.layers: list[Any] = []
+        self.start = self.length = 0
+        self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+
+    @abstractmethod
+    def forward(self) -> Tensor:
+        """The logits [B, vocabulary] that follow `tokens`, whose keys and values go into the cache at `index`."""
+
+    def load(self, cache: Cache, mask: Tensor, positions: Tensor) -> None:
+        """Continue from `cache`, whose tokens `mask` [B, T] shows or hides. The next ones are at `positions` [B, 1]."""
+        fresh = not self.layers
+        self.layers = self.layers or [StaticLayer(self.capacity) for _ in cache.layers]
+        self.start = self.length = length = mask.shape[1]
+        self.mask.fill_(True)[:, :length] = mask
+        for ours, theirs in self._pairs(cache):
+            if not ours.is_initialized:
+                ours.lazy_initialization(theirs.keys, theirs.values)
+            kept = slice(length - theirs.keys.shape[2], length)  # a sliding layer has only its window
+            ours.keys[:, :, kept], ours.values[:, :, kept] = theirs.keys, theirs.values
+        self.seek(positions)
+        if fresh and self.tokens.is_cuda:
+            with torch.cuda.device(self.tokens.device):
+                self._capture()
+            self.seek(positions)
+
+    def unload(self, cache: Cache, length: int) -> None:
+        """Append to `cache` what has been added since `load`, up to `length`."""
+        for ours, theirs in self._pairs(cache):
+            theirs.update(ours.keys[:, :, self.start : length], ours.values[:, :, self.start : length])
+
+    def seek(self, positions: Tensor) -> None:
+        self.positions.copy_(positions)
+        self.index.fill_(self.length)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        """The result is overwritten by the next call."""
+        self.tokens.copy_(tokens)
+        self.length += 1
+        if self._graph is None:
+            return self._advance()
+        graph, logits = self._graph
+        graph.replay()
+        return logits
+
+    def _advance(self) -> Tensor:
+        logits = self.forward()
+        self.positions += 1
+        self.index += 1
+        return logits
+
+    def _pairs(self, cache: Cache) -> list[tuple[Any, Any]]:
+        return [pair for pair in zip(self.layers, cache.layers, strict=True) if pair[1].is_initialized]
+
+    def _capture(self) -> None:
+        """A step in which the host reads from the GPU cannot be a graph, and stays eager."""
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            if self._runs_without_waiting():
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    self._graph = graph, self._advance()
+                finally:
+                    graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+
+    def _runs_without_waiting(self) -> bool:
+        """This run also compiles the kernels."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                self.forward()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+        return not any("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+class GeneralStep(Step):
+    """The model's own forward pass."""
+
+    def __init__(self, model: Any, batch: int, capacity: int, cache_argument: str) -> None:
+        super().__init__(model, batch, capacity)
+        self.model, self.cache_argument = model, cache_argument
+
+    def seek(self, positions: Tensor) -> None:
+        super().seek(positions)
+        for layer in self.layers:
+            layer.cumulative_length.fill_(self.length)
+
+    def forward(self) -> Tensor:
+        inputs = {"attention_mask": self.mask, "position_ids": self.positions, self.cache_argument: Cache(self.layers)}
+        return self.model(input_ids=self.tokens, use_cache=True, return_dict=True, **inputs).logits[:, -1]

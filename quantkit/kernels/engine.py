@@ -1,0 +1,190 @@
+"""One layer's kernels on one card: which loop takes a call, and what it is handed."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from quantkit.formats import Format, QuantWeight, Shape
+from quantkit.formats.activations import ACTIVATIONS
+from quantkit.kernels import scratch
+from quantkit.kernels.decoders import decoder_for
+from quantkit.kernels.dense import Dense
+from quantkit.kernels.launch import HALVES, Card, address, launch, load
+from quantkit.kernels.layout import CELL, STRIP
+from quantkit.kernels.narrow import Narrow
+from quantkit.kernels.tiling import Tiling, choose_tiling
+from quantkit.kernels.tokens import RoundTokens
+from quantkit.kernels.wide import X_LAYOUT
+
+MAX_PASSES = 4  # of the narrow loop, on a card without the wide one, before decoding the weight once is faster
+ROUTES_PER_EXPERT = 4  # likewise, above which reading an expert once a route loses
+
+Run = Callable[[Tensor, int, Tensor, int, Tensor], None]  # x, its scales' address, the weight, the bias's address, y
+
+
+class CudaEngine:
+    stacking_rows = STRIP
+
+    def __init__(self, format: Format, shape: Shape, device: torch.device) -> None:
+        self.format, self.shape, self.device, self.card = format, shape, device, Card.of(device)
+        self.decoder = decoder_for(format, shape[1], self.card)
+        self.strips, self.records = math.ceil(shape[0] / STRIP), math.ceil(shape[1] / self.decoder.inputs)
+        self.rows, self.columns = self.strips * STRIP, self.records * self.decoder.inputs  # with the padding
+        self._runner = functools.lru_cache(1024)(self._choose_runner)
+        self._narrow = functools.cache(self._plan_narrow)
+        scratch.reserve(device)
+
+    def pack(self, weight: QuantWeight) -> Tensor:
+        packed = self.decoder.pack(weight)
+        torch.cuda.synchronize(self.device)  # the loops read weights without waiting for the kernel before
+        return packed
+
+    def unpack(self, packed: Tensor) -> QuantWeight:
+        return self.decoder.unpack(packed, self.shape)
+
+    def dense(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.decoder.operand:
+            return self.unpack(packed).dequantize().to(dtype)
+        out = packed.new_empty(self.rows, self.columns, dtype=dtype if dtype in HALVES else torch.float32)
+        plan = Dense(self.decoder, HALVES.get(dtype, "f16"), self.card, float32=dtype not in HALVES)
+        launch(load(plan, self.device), self.strips, self.device, packed.data_ptr(), out.data_ptr(), self.records)
+        return out[: self.shape[0], : self.shape[1]].to(dtype)
+
+    def linear(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+        tokens = x.numel() // self.shape[1]
+        if (run := self._runner(tokens, x.dtype)) is None:
+            return F.linear(self._rounded(x), self.dense(packed, x.dtype), None if bias is None else bias.to(x))
+        y = x.new_empty(*x.shape[:-1], self.rows)
+        x, scales = self._operand(x, tokens)
+        bias = None if bias is None else self._readable(bias.to(y.dtype), self.rows)
+        run(x, address(scales), packed, address(bias), y)
+        return y if self.rows == self.shape[0] else y[..., : self.shape[0]].contiguous()
+
+    def fused(
+        self,
+        x: Tensor,
+        packed: Tensor,
+        bias: Tensor | None,
+        norm: tuple[Tensor, float] | None,
+        gated: bool,
+        residual: Tensor | None,
+    ) -> Tensor | None:
+        if (
+            self.format.activations
+            or x.dtype not in HALVES
+            or (self.rows, self.columns) != self.shape
+            or self.strips % (1 + gated)
+        ):
+            return None
+        plan = self._narrow(x.dtype, self.strips // (1 + gated), norm is not None, gated, residual is not None)
+        if len(x) > plan.max_tokens:
+            return None
+        y = x.new_empty(len(x), plan.strips * STRIP) if residual is None else residual
+        gains, epsilon = norm or (None, 0.0)
+        pointers = x.data_ptr(), 0, packed.data_ptr(), address(bias), y.data_ptr()
+        launch(
+            load(plan, self.device),
+            plan.programs,
+            self.device,
+            *pointers,
+            len(x),
+            plan.stages(len(x)),
+            address(gains),
+            epsilon,
+            0,
+            0,
+        )
+        return y
+
+    def grouped(self, x: Tensor, chosen: Tensor, packed: Tensor, stride: int) -> Tensor:
+        """[T, top_k, stride]: x, [T, K] or [T, top_k, K], through the `chosen` [T, top_k] blocks of `stride` rows."""
+        (tokens, top_k), routes, experts = chosen.shape, chosen.numel(), self.rows // stride
+        routes_per_row, y = top_k if x.dim() == 2 else 1, x.new_empty(tokens, top_k, stride)
+        chosen = chosen.to(self.device, torch.int64).contiguous().flatten()
+        plan = self._narrow(x.dtype, stride // STRIP, routes=top_k) if x.dtype in HALVES else None
+        if plan is not None and plan.max_tokens and 0 < routes <= ROUTES_PER_EXPERT * experts:
+            x, scales = self._operand(x, routes // routes_per_row)
+            pointers = x.data_ptr(), address(scales), packed.data_ptr(), 0, y.data_ptr()
+            settings = 1, plan.stages(1), 0, 0.0, chosen.data_ptr(), routes_per_row
+            launch(load(plan, self.device), routes * plan.programs, self.device, *pointers, *settings)
+        elif routes:
+            ranked, order = chosen.sort()
+            ends = torch.searchsorted(ranked, torch.arange(experts, device=self.device), right=True, out_int32=True)
+            rows = self._readable(self._rounded(x), self.columns).view(-1, self.columns)[order // routes_per_row]
+            weights = self._readable(self.dense(packed, x.dtype), self.columns).view(experts, stride, -1)
+            y.view(routes, stride)[order] = F.grouped_mm(rows, weights.mT, offs=ends)
+        return y
+
+    def _plan_narrow(self, dtype: torch.dtype, strips: int, *args: Any, **options: Any) -> Narrow:
+        return Narrow(self.decoder, HALVES[dtype], self.card, strips, self.records, *args, **options)
+
+    def _choose_runner(self, tokens: int, dtype: torch.dtype) -> Run | None:
+        if dtype not in HALVES or tokens == 0:
+            return None
+        plan = self._narrow(dtype, self.strips)
+        if tokens <= plan.max_tokens * (1 if self.card.has_wgmma else MAX_PASSES):
+            return self._narrow_runner(plan, tokens)
+        if self.card.has_wgmma:
+            return self._wide_runner(
+                choose_tiling(self.decoder, plan.half, self.card, self.strips, self.records, tokens), tokens
+            )
+        return None
+
+    def _narrow_runner(self, plan: Narrow, tokens: int) -> Run:
+        kernel, device, programs = load(plan, self.device), self.device, plan.programs
+        counts = {start: min(plan.max_tokens, tokens - start) for start in range(0, tokens, plan.max_tokens)}
+        passes = [(start * plan.row_bytes, start * 2 * self.rows, n, plan.stages(n)) for start, n in counts.items()]
+
+        def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
+            for x_offset, y_offset, count, stages in passes:
+                pointers = x.data_ptr() + x_offset, scales, packed.data_ptr(), bias, y.data_ptr() + y_offset
+                launch(kernel, programs, device, *pointers, count, stages, 0, 0.0, 0, 0)
+
+        return run
+
+    def _wide_runner(self, tiling: Tiling, tokens: int) -> Run:
+        kernel, device, programs, floats = (
+            load(tiling.plan, self.device),
+            self.device,
+            tiling.programs,
+            tiling.scratch_floats,
+        )
+        width, box = self.records * self.decoder.width, [tiling.plan.box_tokens, CELL]
+        sizes = tokens, self.strips, tiling.steps, tiling.whole, tiling.splits
+
+        def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
+            source = TensorDescriptor(x, [tokens, width], [width, 1], box, X_LAYOUT)
+            parts = y.new_empty(floats, dtype=torch.float32) if floats else None
+            pointers = scales, packed.data_ptr(), bias, y.data_ptr()
+            launch(kernel, programs, device, source, *pointers, *sizes, address(parts), scratch.counters(device))
+
+        return run
+
+    def _rounded(self, x: Tensor) -> Tensor:
+        return ACTIVATIONS[self.format.activations](x.float()).to(x.dtype) if self.format.activations else x
+
+    def _operand(self, x: Tensor, tokens: int) -> tuple[Tensor, Tensor | None]:
+        """x as the tensor cores take it. For 8-bit ones that is two values an element, and a scale a token."""
+        if self.decoder.operand is None:
+            return self._readable(self._rounded(x), self.columns), None
+        x = self._readable(x, self.columns)
+        plan = RoundTokens(self.decoder.operand, HALVES[x.dtype], self.card, self.columns)
+        out, scales = x.new_empty(tokens, self.columns // 2), x.new_empty(tokens, dtype=torch.float32)
+        launch(load(plan, self.device), tokens, self.device, x.data_ptr(), out.data_ptr(), scales.data_ptr())
+        return out, scales
+
+    def _readable(self, tensor: Tensor, width: int) -> Tensor:
+        """As kernels read it: on this card, contiguous, 16-byte aligned and padded with zeros to `width`."""
+        if tensor.device != self.device:
+            raise RuntimeError(f"the layer is on {self.device}, but its input is on {tensor.device}")
+        if tensor.shape[-1] != width:
+            tensor = F.pad(tensor, (0, width - tensor.shape[-1]))
+        if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+            return tensor
+        return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,32 @@
+"""Counters with which a kernel's programs find the last to finish. Each use leaves them at zero."""
+
+import functools
+import itertools
+
+import torch
+
+from quantkit.kernels.launch import current_stream
+
+STREAMS = 128  # torch hands out fewer
+COUNTERS = 2048  # for one launch
+
+
+@functools.cache
+def reserve(device: torch.device) -> torch.Tensor:
+    """Call this before any graph is captured, or the graph would own the memory."""
+    return torch.zeros(STREAMS, COUNTERS, dtype=torch.int32, device=device)
+
+
+def counters(device: torch.device) -> int:
+    """Their address. Each stream has its own, since streams run side by side."""
+    return _for_stream(device, current_stream(device))
+
+
+@functools.cache
+def _for_stream(device: torch.device, stream: int) -> int:
+    return reserve(device)[next(_turns(device))].data_ptr()
+
+
+@functools.cache
+def _turns(device: torch.device) -> "itertools.cycle[int]":
+    return itertools.cycle(range(STREAMS))

@@ -1,0 +1,106 @@
+"""What can be checked without a GPU: the layout's round trip, the launch rules, and that every kernel compiles."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+from test_formats import VARIANTS, gaussian
+
+triton = pytest.importorskip("triton")
+
+from quantkit.formats import FORMATS, get_format  # noqa: E402
+from quantkit.kernels.attention import Attention  # noqa: E402
+from quantkit.kernels.decoders import decoder_for  # noqa: E402
+from quantkit.kernels.dense import Dense  # noqa: E402
+from quantkit.kernels.launch import Card  # noqa: E402
+from quantkit.kernels.narrow import Narrow  # noqa: E402
+from quantkit.kernels.scratch import COUNTERS  # noqa: E402
+from quantkit.kernels.tiling import choose_tiling, tilings  # noqa: E402
+from quantkit.kernels.tokens import RoundTokens  # noqa: E402
+
+AMPERE, ADA, HOPPER = CARDS = Card(80, 108), Card(89, 128), Card(90, 132)
+every_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.arch}")
+
+
+def instructions(plan, tmp_path):
+    (tmp_path / "kernel.cubin").write_bytes(plan.compile().asm["cubin"])
+    command = [triton.knobs.nvidia.nvdisasm.path, tmp_path / "kernel.cubin"]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+@pytest.mark.parametrize("card", [AMPERE, HOPPER], ids=["sm_80", "sm_90"])
+@pytest.mark.parametrize("format", VARIANTS, ids=repr)
+def test_the_layout_gives_back_the_stored_bytes(format, card):
+    for shape in [(64, 576), (1, 33), (7, 100), (33, 512)]:
+        weight = format.for_shape(shape).quantize(gaussian(*shape) * torch.logspace(-6, 2, shape[0])[:, None])
+        decoder = decoder_for(weight.format, shape[1], card)
+        before, after = weight.pack(), decoder.unpack(decoder.pack(weight), shape).pack()
+        assert before.keys() == after.keys()
+        assert all(torch.equal(before[name].view(torch.uint8), after[name].view(torch.uint8)) for name in before)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("columns", [576, 4096])
+def test_the_layout_is_about_as_small_as_the_file(name, columns):
+    format = get_format(name).for_shape((64, columns))
+    decoder = decoder_for(format, columns, AMPERE)
+    assert decoder.strip_bytes(columns // decoder.inputs) * 4 <= 1.02 * format.nbytes((64, columns))
+
+
+@every_card
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_compiles_in_the_narrow_loop(name, card, tmp_path):
+    half = "f16" if card is ADA else "bf16"
+    plan = Narrow(decoder_for(get_format(name), 4096, card), half, card, strips=256, records=32)
+    assert re.search(r"[HIQ]MMA", instructions(plan, tmp_path))
+
+
+@every_card
+def test_the_fused_and_dense_kernels_compile(card, tmp_path):
+    decoder = decoder_for(get_format("int4", group_size=32, zero_point=True), 576, card)
+    assert "MUFU.RSQ" in instructions(Narrow(decoder, "bf16", card, 96, 9, norm=True, gated=True), tmp_path)
+    assert "HMMA" in instructions(Narrow(decoder, "f16", card, 36, 9, residual=True, routes=2), tmp_path)
+    assert "STG" in instructions(Dense(decoder, "f16", card, float32=card is ADA), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [*((name, 16) for name in FORMATS), *(("lut3", n) for n in (32, 64, 128, 192, 256)), ("w8a8", 256)],
+)
+def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tokens, tmp_path):
+    decoder = decoder_for(get_format(name), 4096, HOPPER)
+    plan = next(t.plan for t in tilings(decoder, "bf16", HOPPER, 256, 32, tokens) if t.plan.tokens == tokens)
+    code = instructions(plan, tmp_path)
+    assert len(re.findall(r"GMMA", code)) == 4 * code.count("WARPGROUP.ARRIVE") > 0  # or ptxas has serialised them
+
+
+@every_card
+def test_attention_compiles(card, tmp_path):
+    width, epsilon = (80, 1e-6) if card is ADA else (128, None)
+    assert "HMMA" in instructions(Attention("bf16", card, 8, 3, width, 0.1, epsilon), tmp_path)
+
+
+@pytest.mark.parametrize("operand", ["s8", "e4m3"])
+def test_rounding_tokens_compiles(operand, tmp_path):
+    assert "STG" in instructions(RoundTokens(operand, "bf16", HOPPER, 20480), tmp_path)
+
+
+@pytest.mark.parametrize("format", VARIANTS, ids=repr)
+def test_every_tiling_fits_the_card(format):
+    for strips, columns, tokens in [
+        (1, 64, 9),
+        (36, 576, 300),
+        (256, 14336, 16),
+        (8016, 4096, 5000),
+        (131 * 8, 8192, 64),
+    ]:
+        decoder = decoder_for(format, columns, HOPPER)
+        for tiling in tilings(decoder, "bf16", HOPPER, strips, -(-columns // decoder.inputs), tokens):
+            assert min(tiling.plan.stages, tiling.plan.x_stages) >= 2
+            assert tiling.splits <= tiling.steps and tiling.cut * tiling.plan.warps <= COUNTERS
+
+
+def test_one_to_300_tokens_need_a_handful_of_kernels():
+    decoder = decoder_for(get_format("lut3"), 4096, HOPPER)
+    assert len({choose_tiling(decoder, "bf16", HOPPER, 256, 32, tokens).plan for tokens in range(1, 301)}) <= 6
