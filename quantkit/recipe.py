@@ -1,6 +1,7 @@
 """What to do to which layer. A bad recipe is refused before any work."""
 
 import difflib
+from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
@@ -13,7 +14,9 @@ from quantkit.errors import QuantKitError, blame
 from quantkit.formats import FORMATS, Format, Shape, get_format
 
 DENSE = "dense"  # in place of a format: leave the layer as it is
+METHODS = ("auto", "gptq", "awq", "rtn")
 EFFORTS = ("fast", "default", "best")
+ROLES = {"head": "output head", "embeddings": "token embeddings"}  # layers with a key of their own
 MAX_BYTES = 2**20
 OPTIONS = frozenset(field.name for kind in FORMATS.values() for field in fields(kind))
 
@@ -31,6 +34,10 @@ class Candidate(Protocol):
     @property
     def obstacle(self) -> str | None:
         """Why the layer has to stay dense, if it does."""
+
+    @property
+    def origin(self) -> str | None:
+        """The layer whose matrix this one shares, as a tied head does. Only that layer is in a plan."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,7 @@ class Recipe:
     rules: tuple[Rule, ...] = ()
     skip: tuple[str, ...] = ()  # globs that come before every rule
     head: Format | None = None
+    embeddings: Format | None = None
     method: str = "auto"
     effort: str = "default"
     calibration: str | None = None  # a file or a `datasets` name
@@ -62,6 +70,10 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise QuantKitError(f"unknown method {self.method!r}; choose from {', '.join(METHODS)}")
+        if self.method == "rtn" and (self.calibration or self.calibration_tokens):
+            raise QuantKitError("the method rtn uses no data; leave out the calibration, or choose another method")
         if self.effort not in EFFORTS:
             raise QuantKitError(f"unknown effort {self.effort!r}; choose from {', '.join(EFFORTS)}")
         if not isinstance(self.calibration, str | None):
@@ -80,25 +92,31 @@ class Recipe:
         if format is None:
             raise QuantKitError(f"the main format cannot be {DENSE}; name the layers to leave alone under skip")
         given |= {key: str(given[key]).lower() for key in ("method", "effort") if key in given}
-        given["format"], given["head"] = format, _format(given.get("head", DENSE))
+        given |= {"format": format} | {role: _format(given.get(role, DENSE)) for role in ROLES}
         given["skip"] = tuple(_glob(glob) for glob in _listed(given.get("skip", [])))
         given["rules"] = tuple(rule for entry in _listed(given.get("rules", [])) for rule in _rules(entry))
         return cls(**given)
 
     @classmethod
     def from_file(cls, path: Path, **overrides: Any) -> Self:
-        """Read YAML or JSON. `overrides` replace the file's settings, except that `skip` adds to them."""
+        """Read YAML or JSON. `overrides` replace the file's settings, but `skip` adds to them.
+
+        Another `format` does not inherit the options of the file's.
+        """
         with blame(path, OSError, yaml.YAMLError, RecursionError, QuantKitError):
             settings = _read_settings(path)
             if isinstance(text := settings.get("calibration"), str) and (path.parent / text).is_file():
                 settings["calibration"] = str(path.parent / text)
-            skip = [*cls.from_dict(settings).skip, *overrides.get("skip", ())]
+            recipe = cls.from_dict(settings)
+        if str(overrides.get("format", recipe.format.name)).lower() != recipe.format.name:
+            settings = {key: value for key, value in settings.items() if key not in OPTIONS}
+        skip = [*recipe.skip, *overrides.get("skip", ())]
         return cls.from_dict(settings | overrides | {"skip": skip})
 
     def to_dict(self) -> dict[str, Any]:
         """JSON for which `from_dict` gives this recipe."""
         rules = [{"layers": rule.layers} | _spec(rule.format) for rule in self.rules]
-        nested = {"rules": rules, "skip": list(self.skip), "head": _spec(self.head)}
+        nested = {"rules": rules, "skip": list(self.skip)} | {role: _spec(getattr(self, role)) for role in ROLES}
         return {field.name: getattr(self, field.name) for field in fields(self)} | nested | self.format.spec()
 
     def to_record(self) -> dict[str, Any]:
@@ -116,10 +134,13 @@ class Recipe:
             if not any(matches(rule.layers, name) for name in (ordinary if rule.format else (*layers, *modules))):
                 hint = _hint(rule.layers, _parts(ordinary))
                 raise QuantKitError(f"rules: {rule.layers!r} matches no layer that rules can quantise{hint}")
-        if self.head and not any(layer.role == "head" for layer in layers.values()):
-            raise QuantKitError("this model has no output head to quantise")
+        for role, words in ROLES.items():
+            if getattr(self, role) and not any(layer.role == role for layer in layers.values()):
+                raise QuantKitError(f"this model has no {words} to quantise")
 
         choices = {name: self._choose(name, layer) for name, layer in layers.items()}
+        for origin in {layer.origin for layer in layers.values() if layer.origin}:
+            self._tie(choices, {n: layer for n, layer in layers.items() if origin in (n, layer.origin)}, origin)
         formats = {name: choice for name, choice in choices.items() if isinstance(choice, Format)}
         if not formats:
             raise QuantKitError("no layer is left to quantise")
@@ -141,6 +162,18 @@ class Recipe:
             return "skipped"
         return format.for_shape(layer.shape)
 
+    def _tie(self, choices: dict[str, Format | str], group: Mapping[str, Candidate], origin: str) -> None:
+        """Layers that share a matrix are quantised together or not at all."""
+        formats = {choice for name in group if isinstance(choice := choices[name], Format)}
+        if len(formats) > 1:
+            raise QuantKitError("this model's head and embeddings are one matrix; give them one format")
+        for name, layer in group.items() if formats else ():
+            if reason := "it is skipped" if any(matches(glob, name) for glob in self.skip) else layer.obstacle:
+                raise QuantKitError(f"the head and the embeddings are one matrix, and {name} stays dense: {reason}")
+            del choices[name]
+        if formats:
+            choices[origin] = formats.pop()
+
 
 def matches(glob: str, name: str) -> bool:
     """A glob matches whole parts of a name: `layers.1` takes in `model.layers.1.mlp`, but not `model.layers.11`."""
@@ -150,14 +183,22 @@ def matches(glob: str, name: str) -> bool:
 def _read_settings(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise QuantKitError(f"a recipe may have at most {MAX_BYTES:,} bytes")
-    settings = yaml.load(path.read_bytes(), _RecipeLoader)
+    content = path.read_bytes()
+    if content.removeprefix(BOM_UTF8).lstrip().startswith(b"{"):  # JSON may be indented with tabs, and YAML not
+        content = content.replace(b"\t", b" ")
+    settings = yaml.load(content, _RecipeLoader)
     if not isinstance(settings, dict):
         raise QuantKitError("a recipe is a set of `key: value` lines, such as `format: lut3`")
     return settings
 
 
 class _RecipeLoader(yaml.SafeLoader):
-    """Refuses a key that is given twice, where YAML would silently keep the last."""
+    """Refuses a key that is given twice, where YAML would keep the last, and aliases, which look like globs."""
+
+    def fetch_alias(self) -> None:
+        raise QuantKitError(
+            f"line {self.line + 1}: put quotes around a glob that starts with *; a recipe has no aliases"
+        )
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from typer import Argument, Option
 
+FORMAT_NAMES = "lut3, int4, int8, w8a8, fp8, mxfp8, mxfp4, nvfp4 or nf4."
+
 Model = Annotated[str, Argument(metavar="MODEL", help="A model's folder, or its name on the Hugging Face hub.")]
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:1.", show_default="a GPU if there is one")]
 Dtype = Annotated[

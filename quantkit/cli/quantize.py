@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from quantkit.cli.common import Device, Model, TrustRemoteCode, print_rows, progress_bar
+from quantkit.cli.common import FORMAT_NAMES, Device, Model, TrustRemoteCode, print_rows, progress_bar
 
 if TYPE_CHECKING:
     from quantkit.pipeline import Progress
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def quantize(
     model: Model,
-    format: Annotated[str | None, Option(help="lut3, int4 or int8.", show_default="lut3")] = None,
+    format: Annotated[str | None, Option(help=FORMAT_NAMES, show_default="lut3")] = None,
     output: Annotated[Path | None, Option(help="The folder to write.", show_default="./<model>-<format>")] = None,
     method: Annotated[str | None, Option(help="rtn rounds to nearest and uses no data.", show_default="auto")] = None,
     effort: Annotated[str | None, Option(help="fast, default or best.")] = None,
@@ -24,6 +24,7 @@ def quantize(
     calibration_tokens: Annotated[int | None, Option(help="How many tokens to calibrate on.")] = None,
     skip: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these layers dense. Repeatable.")] = None,
     head: Annotated[str | None, Option(metavar="FORMAT", help="Quantise the output head too.")] = None,
+    embeddings: Annotated[str | None, Option(metavar="FORMAT", help="Quantise the token embeddings too.")] = None,
     seed: Annotated[int | None, Option(help="For all that is random in calibration.", show_default="0")] = None,
     config: Annotated[Path | None, Option(help="A recipe in YAML or JSON. Options given here override it.")] = None,
     device: Device = None,
@@ -44,6 +45,7 @@ def quantize(
         "calibration_tokens": calibration_tokens,
         "skip": skip,
         "head": head,
+        "embeddings": embeddings,
         "seed": seed,
     }
     given = {key: value for key, value in options.items() if value is not None}

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from quantkit.formats.base import Format, Shape
@@ -36,6 +37,16 @@ def cut(format: Format, tensors: Mapping[str, Tensor], start: Shape, shape: Shap
     for name, (offsets, sizes) in _bounds(format, start, shape).items():
         views[name] = tensors[name][tuple(slice(o, o + s) for o, s in zip(offsets, sizes, strict=True))]
     return views
+
+
+def select(format: Format, tensors: Mapping[str, Tensor], bands: Tensor, height: int) -> dict[str, Tensor]:
+    """Copies that hold these bands of `height` rows, a multiple of the granule's. Rows past the end are filler."""
+    one, two, copies = format.empty((height, 1)), format.empty((2 * height, 1)), {}
+    for name, tensor in tensors.items():
+        step = len(two[name]) - len(one[name])  # 0 for what belongs to the whole matrix
+        index = (bands[:, None] * step + torch.arange(step, device=bands.device)).flatten()
+        copies[name] = tensor[index.clamp_max(len(tensor) - 1)] if step else tensor
+    return copies
 
 
 @functools.lru_cache(maxsize=4096)

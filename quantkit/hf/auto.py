@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
@@ -39,6 +40,13 @@ def model_class(folder: Path, config: PreTrainedConfig, trust_remote_code: bool 
         if type(config) in mapping:
             return mapping[type(config)]
     raise QuantKitError(f"transformers {transformers.__version__} has no model class for {config.model_type}")
+
+
+def skeleton(folder: Path, config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
+    """The model on the meta device."""
+    kind = model_class(folder, config, trust_remote_code)
+    with blame(f"{CONFIG} describes no valid {kind.__name__}", Exception), torch.device("meta"):
+        return kind._from_config(config, dtype=dtype).eval().requires_grad_(False)
 
 
 def auto_class_name(model: PreTrainedModel) -> str:

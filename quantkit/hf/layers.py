@@ -3,7 +3,7 @@
 import re
 import types
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from quantkit.errors import QuantKitError
 from quantkit.formats import Format, QuantWeight, Shape
 from quantkit.hf import experts
 from quantkit.hf.structure import find_blocks, inside, is_experts, language_parts, reads_weight_of
-from quantkit.nn import QuantLinear
+from quantkit.nn import PackedModule, QuantEmbedding, QuantLinear
 from quantkit.nn.experts import QuantExperts, stack, unstack
 
 ROUTER = re.compile(r"\.(gate|router)\.")
@@ -30,6 +30,7 @@ class Layer:
     name: str
     role: str | None = None  # see recipe.Candidate
     obstacle: str | None = None
+    origin: str | None = None  # see recipe.Candidate
 
     @property
     def module(self) -> nn.Module:
@@ -63,14 +64,22 @@ class Layer:
         packed = weight.pack() | {"weight": like.new_empty(0)}
         return {f"{self.name}.{key}": tensor for key, tensor in packed.items()}
 
-    def replace(self, format: Format) -> nn.Module:
+    def replace(self, format: Format, shape: Shape | None = None) -> nn.Module:
         """Put a packed module in the model, with its tensors still on the meta device."""
-        n, k = self.shape
+        n, k = shape or self.shape
         layer = QuantLinear(k, n, format, bias=False, device="meta", dtype=self.weight.dtype)
         layer.bias = self.module.bias  # type: ignore[assignment]
         layer._is_hf_initialized = True  # type: ignore[assignment]
         self.model.set_submodule(self.name, layer)
         return layer
+
+    def tie(self) -> None:
+        """Put a packed module in the model whose tensors are those of `origin`, which is packed already."""
+        origin: Any = self.model.get_submodule(str(self.origin))
+        module, keys = self.replace(origin.format, origin.shape), origin.format.empty(origin.shape)
+        for key in ("weight", *keys):
+            setattr(module, key, getattr(origin, key))
+        self.model.all_tied_weights_keys.update({f"{self.name}.{key}": f"{self.origin}.{key}" for key in keys})  # type: ignore[operator, union-attr]
 
 
 class Transposed(Layer):
@@ -81,6 +90,18 @@ class Transposed(Layer):
 
     def as_dense(self, matrix: Tensor) -> Tensor:
         return matrix.T
+
+
+class Table(Layer):
+    """An `nn.Embedding`: [tokens, width], which is also the [N, K] of a head that is tied to it."""
+
+    def replace(self, format: Format, shape: Shape | None = None) -> nn.Module:
+        module: Any = self.module
+        scale = getattr(module, "scalar_embed_scale", getattr(module, "embed_scale", 1.0))
+        table = QuantEmbedding(*shape or self.shape, format, module.padding_idx, scale, "meta", self.weight.dtype)
+        table._is_hf_initialized = True  # type: ignore[assignment]
+        self.model.set_submodule(self.name, table)
+        return table
 
 
 class Experts(Layer):
@@ -111,7 +132,7 @@ class Experts(Layer):
             return experts.activate(self.module, hidden_states, chosen)
         return hidden_states[:, None].expand(*chosen.shape, -1)
 
-    def replace(self, format: Format) -> nn.Module:
+    def replace(self, format: Format, shape: Shape | None = None) -> nn.Module:
         (count, n, k), module, leaf = self.weights.shape, self.module, self.name.rpartition(".")[2]
         layer = QuantExperts(count, k, n, format, device="meta", dtype=self.weights.dtype)
         delattr(module, leaf)
@@ -128,13 +149,13 @@ def find_layers(model: PreTrainedModel) -> dict[str, Layer]:
     """Every dense matrix that is multiplied or looked up, in the model's order."""
     blocks, language = find_blocks(model), language_parts(model)
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    head = model.get_output_embeddings()
     layers = {layer.name: layer for name, module in model.named_modules() for layer in _layers_of(model, name, module)}
+    shared = _assign_roles(model, layers)
     for name, layer in layers.items():
-        if layer.module is head:
-            layer.role = "head"
-        if uses[id(model.get_parameter(layer.key))] > 1 or _is_tied(model, layer.key):
+        if name not in shared and (uses[id(model.get_parameter(layer.key))] > 1 or _is_tied(model, layer.key)):
             layer.obstacle = "tied to another layer"
+        elif isinstance(layer, Table) and not layer.role:
+            layer.obstacle = "a lookup table"
         elif not layer.role and not inside(name, language):
             layer.obstacle = "outside the language model"
         elif not layer.role and blocks and not inside(name, blocks):
@@ -162,14 +183,45 @@ def replace_layers(model: PreTrainedModel, packed: Mapping[str, Packed]) -> dict
         if layers[name].shape != entry.shape:
             found, wanted = list(entry.shape), list(layers[name].shape)
             raise QuantKitError(f"{name} is stored as {found}, but the sizes in config.json make it {wanted}")
-    return {name: layers[name].replace(entry.format) for name, entry in packed.items()}
+    replaced = {name: layers[name].replace(entry.format) for name, entry in packed.items()}
+    for twin in twins(layers, packed):
+        twin.tie()
+    return replaced
+
+
+def twins(layers: Mapping[str, Layer], packed: Collection[str]) -> list[Layer]:
+    """The layers that have no tensors of their own, because they are tied to a packed one."""
+    return [layer for name, layer in layers.items() if layer.origin in packed and name not in packed]
+
+
+def _assign_roles(model: PreTrainedModel, layers: Mapping[str, Layer]) -> set[str]:
+    """Mark the head and the token embeddings. Returns the layers that can share the embeddings' packed table."""
+    try:
+        table = model.get_input_embeddings()
+    except NotImplementedError:
+        table = None
+    head, ties = model.get_output_embeddings(), model.all_tied_weights_keys
+    for layer in layers.values():
+        if layer.module is head:
+            layer.role = "head"
+    key = next((layer.key for layer in layers.values() if layer.module is table and isinstance(layer, Table)), None)
+    by_key, root = {layer.key: layer for layer in layers.values()}, ties.get(key, key)
+    keys = [root, *(target for target, source in ties.items() if source == root)]
+    group = [by_key[key] for key in keys if key in by_key]
+    for layer in group:
+        layer.role = layer.role or ("embeddings" if isinstance(layer, Table) else "head")
+        layer.origin = None if layer is group[0] else group[0].name
+        if layer.origin and getattr(layer.module, "bias", None) is not None:
+            layer.obstacle = "it is tied and has a bias"  # which transformers cuts to the length of the tied `weight`
+    return {layer.name for layer in group} if len(group) == len(keys) else set()
 
 
 def _layers_of(model: nn.Module, name: str, module: nn.Module) -> Iterator[Layer]:
-    if isinstance(module, QuantLinear):
+    if isinstance(module, PackedModule):
         return
     if isinstance(module, nn.Embedding):
-        yield Layer(model, name, role="embeddings")
+        plain = type(module).forward is nn.Embedding.forward or type(module).__name__.endswith("ScaledWordEmbedding")
+        yield Table(model, name, obstacle=None if plain and not module.max_norm else "not a plain table")
     elif isinstance(module, nn.Linear | Conv1D):
         kind = Transposed if isinstance(module, Conv1D) else Layer
         yield kind(model, name, obstacle=_obstacle(model, name, module))

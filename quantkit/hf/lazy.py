@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from quantkit.checkpoint.manifest import Manifest
 from quantkit.checkpoint.shards import Shards, weight_files
-from quantkit.errors import blame
+from quantkit.errors import QuantKitError
 from quantkit.hf import auto
 from quantkit.hf.quantizer import open_checkpoint
 from quantkit.hf.structure import REST, find_blocks, inside
 from quantkit.hf.weights import Weights
-from quantkit.nn import QuantLinear
+from quantkit.nn import PackedModule
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -41,7 +41,7 @@ class LazyModel:
         self.shards = Shards(files or weight_files(folder))
         floats = [header for header in self.shards.headers.values() if header.dtype in FLOATS]
         self.dtype: torch.dtype = max(floats, key=Tensor.numel).dtype if floats else torch.float32
-        self.model = _skeleton(auto.model_class(folder, config, trust_remote_code), config, self.dtype)
+        self.model = auto.skeleton(folder, config, self.dtype, trust_remote_code)
         self.blocks = find_blocks(self.model)
         if manifest:
             open_checkpoint(self.model, manifest, self.shards.files)
@@ -101,6 +101,21 @@ class LazyModel:
                     stack.enter_context(module.register_forward_hook(_hook(self.unload, block)))
             yield self.model
 
+    def failure(self) -> str | None:
+        """What goes wrong in one forward pass on a few tokens, if anything. REST must be loaded."""
+        config, tokens = self.model.config, torch.arange(4, 12, device=self.device)[None]
+        inputs = {"input_ids": tokens}
+        if self.model.main_input_name == "input_features" and hasattr(config, "num_mel_bins"):
+            frames = 2 * getattr(config, "max_source_positions", 8)
+            inputs = {"input_features": tokens.new_zeros(1, config.num_mel_bins, frames, dtype=self.dtype)}
+        if config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = tokens
+        try:
+            with self.streamed() as model, torch.no_grad():
+                return "its output is NaN" if model(**inputs)[0].isnan().any() else None
+        except Exception as error:
+            return f"{type(error).__name__}: {error}".splitlines()[0]
+
     def nbytes(self, part: str) -> int:
         """The memory that a part takes once loaded."""
         headers = {name: self.weights.headers[name] for name in self.names(part) if name not in self.aliases}
@@ -108,11 +123,24 @@ class LazyModel:
 
     def state(self, part: str) -> dict[str, Tensor]:
         """A loaded part's tensors as they are now, in the files' dtypes, and tied ones once."""
-        return {
-            name: self.model.get_parameter_or_buffer(name).data.to(self.weights.headers[name].dtype)
-            for name in self.names(part)
-            if name not in self.aliases
-        }
+        return {name: self._as_stored(name) for name in self.names(part) if name not in self.aliases}
+
+    def check_finite(self) -> None:
+        """Read every parameter once, and name the first that is damaged."""
+        parameters = dict(self.model.named_parameters(remove_duplicate=False)).keys() & self.weights.headers.keys()
+        for part in (*self.blocks, REST):
+            for name, tensor in self.weights.read(name for name in self.names(part) if name in parameters).items():
+                if tensor.dtype in FLOATS and tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+                    raise QuantKitError(f"{name} holds NaN or infinite values")
+
+    def _as_stored(self, name: str) -> Tensor:
+        """A tensor that loading has rounded, and nothing has changed since, keeps the file's own values."""
+        tensor, dtype = self.model.get_parameter_or_buffer(name).data, self.weights.headers[name].dtype
+        if tensor.dtype != dtype and torch.promote_types(tensor.dtype, dtype) != tensor.dtype:
+            stored = self.weights.read([name])[name]
+            if torch.equal(stored.to(tensor), tensor):
+                return stored
+        return tensor.to(dtype)
 
     def _find_aliases(self) -> dict[str, str]:
         """For each tied tensor, the stored one that it equals. As in transformers, two that differ are not tied."""
@@ -143,7 +171,7 @@ class LazyModel:
 
     def _dtype_of(self, name: str, stored: Tensor) -> torch.dtype:
         owner, _, leaf = name.rpartition(".")
-        packed = isinstance(self.model.get_submodule(owner), QuantLinear) and leaf.startswith("weight_")
+        packed = isinstance(self.model.get_submodule(owner), PackedModule) and leaf.startswith("weight_")
         if packed or stored.dtype not in FLOATS:
             return stored.dtype
         wide = any(part in name for part in self.model._get_dtype_plan(self.dtype))
@@ -156,11 +184,6 @@ class LazyModel:
     def _set(self, name: str, tensor: Tensor) -> None:
         owner, _, leaf = name.rpartition(".")
         setattr(self.model.get_submodule(owner), leaf, tensor)
-
-
-def _skeleton(kind: type[PreTrainedModel], config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    with blame(f"config.json describes no valid {kind.__name__}", Exception), torch.device("meta"):
-        return kind._from_config(config, dtype=dtype).eval().requires_grad_(False)
 
 
 def _hook(act: Any, block: str) -> Any:

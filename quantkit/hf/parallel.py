@@ -24,7 +24,7 @@ from quantkit.formats.slicing import cut, granule
 from quantkit.hf import experts
 from quantkit.hf.structure import is_experts
 from quantkit.hf.weights import Weights
-from quantkit.nn import QuantExperts, QuantLinear
+from quantkit.nn import PackedModule, QuantExperts, QuantLinear
 
 
 class ShardedLinear(nn.Linear):
@@ -74,7 +74,7 @@ class TensorParallel:
 
         # Experts are dealt out whole, below. Any other kind of packed layer is replicated.
         owners = [name for name, module in model.named_modules() if is_experts(module)]
-        owners += [name for name in layers if name not in self.layers]
+        owners += [name for name, module in model.named_modules() if isinstance(module, PackedModule)]
         globs = tuple({re.sub(r"\.\d+(?=\.|$)", ".*", name) + "." for name in owners})
         model._tp_plan = {key: style for key, style in model._tp_plan.items() if not f"{key}.".startswith(globs)}
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
@@ -13,11 +13,12 @@ from transformers.quantizers.auto import register_quantizer
 from quantkit.checkpoint.manifest import MARKER, METHOD, Manifest, Packed
 from quantkit.checkpoint.shards import Shards
 from quantkit.errors import QuantKitError, blame
+from quantkit.hf.auto import check_depth
 from quantkit.hf.config import QuantKitConfig
-from quantkit.hf.layers import Layer, find_layers, replace_layers
+from quantkit.hf.layers import Layer, find_layers, replace_layers, twins
 from quantkit.hf.structure import find_blocks, inside
 from quantkit.hf.weights import Names, Weights
-from quantkit.nn import QuantLinear
+from quantkit.nn import PackedModule
 from quantkit.recipe import Recipe
 
 if TYPE_CHECKING:
@@ -32,8 +33,17 @@ class QuantKitQuantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         self.manifest = quantization_config.manifest() if self.pre_quantized else Manifest({})
         self.pending: dict[str, Layer] = {}  # by the dense weight's key: what is yet to be quantised
+        self.twins: list[Layer] = []  # tied to one of those
+        self.importance: dict[str, Tensor | None] = {}  # of each layer's inputs
         self.dtypes: dict[str, torch.dtype] = {}
         self.parallel: TensorParallel | None = None
+
+    def update_tp_plan(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        """The only hook that sees the config before a model is built from it."""
+        check_depth(config.to_dict())
+        return config
+
+    update_attn_implementation = update_tp_plan  # which has that place after transformers 5.17
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         parallel = _wants_tensor_parallel(model, self.pre_quantized)
@@ -54,6 +64,13 @@ class QuantKitQuantizer(HfQuantizer):
         plan = Recipe.from_dict(recipe).resolve(layers, dict(model.named_modules()))
         self.manifest = Manifest({name: Packed(f, layers[name].shape) for name, f in plan.formats.items()}, recipe)
         self.pending = {layers[name].key: layers[name] for name in plan.formats}
+        self.twins = twins(layers, plan.formats)
+        if files := [Path(file) for file in kwargs.get("checkpoint_files") or ()]:
+            from quantkit.algorithms.rtn import Guess  # loading a packed checkpoint needs no algorithm
+
+            weights = Weights(model, Shards(files))
+            guess = Guess(model, layers, lambda key: weights.read([key])[key])
+            self.importance = {name: guess.energy(name) for name in plan.formats}
 
     def update_weight_conversions(self, conversions: list[Any], *model: PreTrainedModel) -> list[Any]:
         """A checkpoint of quantkit's has the model's own layouts, so nothing in it is to be fused or transposed."""
@@ -79,14 +96,21 @@ class QuantKitQuantizer(HfQuantizer):
                 parameter.data = parameter.data.to(self.dtypes[name])
         if self.parallel:
             self.parallel.fill()
+        for twin in self.twins:
+            _check_tied(twin)
+            twin.tie()
         for name in self.manifest.layers.keys() - (self.parallel.layers if self.parallel else ()):
-            _settle(model.get_submodule(name))
+            _settle(layer := model.get_submodule(name), _borrowers(model, name))
+            if layer.weight.is_meta and not self.pre_quantized:  # accelerate would fetch the source's dense weight
+                layer._hf_hook.weights_map.dataset.state_dict[f"{name}.weight"] = torch.empty(0, dtype=layer.weight.dtype)
         model._weight_conversions = []  # save under the model's own names
         model.config.quantization_config = QuantKitConfig.from_manifest(self.manifest)
         return model
 
     def get_state_dict_and_metadata(self, model: PreTrainedModel) -> tuple[dict[str, Tensor], dict[str, str]]:
-        return model.state_dict() | {MARKER: torch.empty(0)}, {}
+        state, ties = model.state_dict(), model.all_tied_weights_keys
+        borrowed = {key for key in ties if f"{key.rpartition('.')[0]}.weight_packed" in ties}
+        return {key: tensor for key, tensor in state.items() if key not in borrowed} | {MARKER: torch.empty(0)}, {}
 
     def is_serializable(self) -> bool:
         return self.parallel is None
@@ -115,7 +139,7 @@ class _Quantize(ConversionOps):
                 continue
             format = self.quantizer.manifest.layers[layer.name].format
             with blame(layer.name):
-                out |= layer.tensors(format.quantize(layer.as_matrix(dense)), dense)
+                out |= layer.tensors(format.quantize(layer.as_matrix(dense), self.quantizer.importance.get(layer.name)), dense)
             layer.replace(format)
             kwargs["missing_keys"].discard(key)
         return out
@@ -162,15 +186,31 @@ def _check_confined(files: list[Path], folder: Path) -> None:
             raise QuantKitError(f"the checkpoint's index points outside its folder, to {file}")
 
 
-def _settle(layer: nn.Module) -> None:
+def _check_tied(twin: Layer) -> None:
+    """After quantising while loading: the files may have held a matrix for this layer after all."""
+    origin: Any = twin.model.get_submodule(str(twin.origin))
+    if origin.weight.is_meta or twin.weight.is_meta:
+        raise QuantKitError("tied embeddings cannot be offloaded while they are quantised; run `quantkit quantize`")
+    if twin.weight.numel() and not torch.equal(origin.format.quantize(twin.weight).codes, origin.quantized().codes):
+        raise QuantKitError(f"config.json ties {twin.name} to {twin.origin}, but their weights differ")
+
+
+def _borrowers(model: PreTrainedModel, name: str) -> list[Any]:
+    ties = model.all_tied_weights_keys.items()
+    return [model.get_submodule(key.rpartition(".")[0]) for key, source in ties if source == f"{name}.weight_packed"]
+
+
+def _settle(layer: nn.Module, twins: list[PackedModule]) -> None:
     """Undo what the loader does to float tensors, then hand a resident layer to its kernels."""
-    assert isinstance(layer, QuantLinear)
+    assert isinstance(layer, PackedModule)
     layer.weight.requires_grad_(False)
     for key, stored in layer.format.empty(layer.shape).items():
         parameter = layer.get_parameter(key).requires_grad_(False)
         parameter.data = parameter.data.to(stored.dtype)
     if not any(parameter.is_meta for parameter in layer.parameters()):  # an offloaded layer is on the meta device
-        layer.prepare()
+        layer.share([twin for twin in twins if twin.weight.device == layer.weight.device])
+        for module in (layer, *twins):
+            module.prepare()
 
 
 def _kept_in_float32(model: PreTrainedModel, name: str) -> bool:

@@ -10,7 +10,8 @@ from quantkit.formats import Format, QuantWeight
 from quantkit.formats.packing import pad
 from quantkit.formats.slicing import cut
 from quantkit.nn import engine
-from quantkit.nn.linear import PREPARED, QuantLinear
+from quantkit.nn.linear import QuantLinear
+from quantkit.nn.packed import PREPARED
 
 ALIGNMENT = 16  # rows: no tile of a format or of a tensor core spans two experts
 
