@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from quantkit.errors import blame
 from quantkit.formats import Format, QuantWeight
@@ -75,10 +75,18 @@ class Method:
 
     def quantize(self, block: Block) -> Fitted:
         layers = self.job.layers
-        weights = self.job.map(lambda name: block.plan[name].quantize(layers[name].weight), list(block.plan))
+
+        def round_layer(name: str) -> QuantWeight:
+            return block.plan[name].quantize(layers[name].weight, self.importance(name))
+
+        weights = self.job.map(round_layer, list(block.plan))
         error = sum((weights[name].dequantize() - layers[name].weight).square().sum().item() for name in weights)
         total = sum(layers[name].weight.float().square().sum().item() for name in weights)
         return Fitted(weights, (error / total) ** 0.5 if total else None)
+
+    def importance(self, name: str) -> Tensor | None:
+        """How much an error matters at each of a layer's inputs, where that is known."""
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """All that the next block depends on, as tensors and plain values. That includes changes made to REST."""

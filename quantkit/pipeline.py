@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantkit.algorithms import choose
 from quantkit.checkpoint.hub import locate
 from quantkit.checkpoint.manifest import MARKER, Manifest, Packed
 from quantkit.checkpoint.shards import CONFIG, read_json
@@ -25,6 +26,7 @@ from quantkit.hf.structure import REST
 from quantkit.method import Block, Fitted, Job, Method
 from quantkit.ranks import choose_device, launched
 from quantkit.recipe import Recipe
+from quantkit.text import check_source
 
 SAVING_SHARE = 0.1  # of a run's time may go to saving the state that a resume needs
 
@@ -54,21 +56,24 @@ def quantize(
     name = Path(model).resolve().name if Path(model).exists() else Path(model).name
     output = Path(output or f"{name}-{recipe.format.name}").expanduser()
     with launched() as ranks, ExitStack() as stack:
-        source = _open_source(model, output, choose_device(device), overwrite, trust_remote_code)
+        source = _open_source(model, recipe, output, choose_device(device), overwrite, trust_remote_code)
         layers = find_layers(source.model)
         plan = recipe.resolve(layers, dict(source.model.named_modules()))
         manifest = Manifest({n: Packed(f, layers[n].shape) for n, f in plan.formats.items()}, recipe.to_record())
 
         writer = Writer(output, source.folder, _settings(source, recipe), overwrite)
         ranks.first(lambda: bool(stack.enter_context(writer)))
+        replaced = sum(source.weights.headers[layers[name].key].nbytes for name in manifest.layers)
+        writer.check_room(source.shards.nbytes - replaced + manifest.nbytes)
         run = _Run(writer, progress, [*source.blocks, REST])
-        method = _choose_method(Job(source, recipe, layers, plan.formats, writer.scratch, ranks, run.status))
+        method = choose(Job(source, recipe, layers, plan.formats, writer.scratch, ranks, run.status))
         run.walk(method)
 
         run.status("checking the result")
         result = LazyModel(source.folder, source.device, trust_remote_code, run.files, manifest)
         result.dtype = source.dtype
         result.load(REST)
+        _try_out(result, source)
         figures = method.finish(result)
         summary = Summary(
             source=name if Path(model).exists() else str(model),
@@ -103,11 +108,12 @@ class _Run:
     def walk(self, method: Method) -> None:
         source = method.job.source
         source.load(REST)
-        _check_finite(source, REST)
         if state := self.writer.load_state():
             self.done, method.notes = state["done"], state["notes"]
             method.load_state_dict(state["method"])
         else:
+            self.status("checking the source")
+            source.check_finite()
             method.start()
             self.save(method)
         for part in self.parts[self.done :]:
@@ -116,7 +122,6 @@ class _Run:
                 self.step(method, part, source.model)
             else:
                 with source.loaded(part) as module:
-                    _check_finite(source, part)
                     self.step(method, part, module)
                 self.save(method)
 
@@ -136,19 +141,17 @@ class _Run:
             self.next_save = began + (time.monotonic() - began) / SAVING_SHARE
 
 
-def _choose_method(job: Job) -> Method:
-    if job.recipe.method not in ("auto", "rtn"):
-        raise QuantKitError(f"unknown method {job.recipe.method!r}; choose from auto, rtn")
-    return Method(job)
-
-
-def _open_source(model: str | Path, output: Path, device: torch.device, overwrite: bool, trust: bool) -> LazyModel:
+def _open_source(model: str | Path, recipe: Recipe, output: Path, device: torch.device, overwrite: bool, trust: bool) -> LazyModel:
     """Make every check that needs no weights before they are downloaded."""
+    if recipe.calibration:
+        check_source(recipe.calibration)
     folder = locate(model, weights=False)
     check_output(output, overwrite, folder)
     config = auto.read_config(folder, trust)
     if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
         raise QuantKitError(f"{model} is quantised already; start from the original model")
+    skeleton = auto.skeleton(folder, config, torch.float32, trust)
+    recipe.resolve(find_layers(skeleton), dict(skeleton.named_modules()))
     return LazyModel(locate(model), device, trust)
 
 
@@ -167,14 +170,10 @@ def _settings(source: LazyModel, recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _check_finite(source: LazyModel, part: str) -> None:
-    for name in source.names(part):
-        tensor = source.model.get_parameter_or_buffer(name)
-        weight = (
-            isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and tensor.dim() and tensor.numel()
-        )
-        if weight and not all(extreme.isfinite() for extreme in tensor.aminmax()):
-            raise QuantKitError(f"{name} holds NaN or infinite values")
+def _try_out(result: LazyModel, source: LazyModel) -> None:
+    """A model may use a layer in a way that nothing gave away. If the source runs on made-up input, so must this."""
+    if (failure := result.failure()) and not source.failure():
+        raise QuantKitError(f"the quantised model does not run ({failure}); --skip the layers at fault")
 
 
 def _tensors(job: Job, part: str, fitted: Fitted) -> dict[str, Tensor]:

@@ -70,7 +70,8 @@ class QuantKitQuantizer(HfQuantizer):
 
             weights = Weights(model, Shards(files))
             guess = Guess(model, layers, lambda key: weights.read([key])[key])
-            self.importance = {name: guess.energy(name) for name in plan.formats}
+            with torch.device("cpu"):  # the model is being built on the meta device
+                self.importance = {name: guess.energy(name) for name in plan.formats}
 
     def update_weight_conversions(self, conversions: list[Any], *model: PreTrainedModel) -> list[Any]:
         """A checkpoint of quantkit's has the model's own layouts, so nothing in it is to be fused or transposed."""

@@ -1,0 +1,85 @@
+"""GPTQ, with errors fed forward along both sides of the matrix.
+
+An error E = W - Q costs trace(G E H E^T), where H sums the layer's inputs and G the gradients at its outputs.
+Columns are rounded in turn, those that matter most first, each making up for those before it. Bands of rows do the
+same through G. With G the identity, this is plain GPTQ with activation order.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantkit.algorithms.columns import round_columns
+from quantkit.algorithms.curvature import Curvature
+from quantkit.formats import Format, Grid, QuantWeight
+
+BANDS = 8  # rows in a band are rounded side by side, and so cannot make up for each other
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What an error in a matrix costs. Stacked experts are equal parts of its rows, each with inputs of its own."""
+
+    inputs: Sequence[Curvature]  # H of each part
+    outputs: Curvature  # G within a part
+
+    def __call__(self, error: Tensor) -> float:
+        total = error.new_zeros(())
+        for rows, inputs in self.parts():
+            terms = self.outputs.feedback @ error[rows][..., inputs.order[0]] @ inputs.feedback[0].T
+            total += (terms.square_() @ inputs.pivots[0] * self.outputs.pivots).sum()
+        return total.item()
+
+    def parts(self) -> Iterator[tuple[Tensor, Curvature]]:
+        """Each part's rows, [panels, n] in the order of their rounding, and its H."""
+        for index, inputs in enumerate(self.inputs):
+            yield self.outputs.order + index * self.outputs.order.numel(), inputs
+
+    def bands(self) -> list[slice]:
+        """Of each panel's rows."""
+        n = self.outputs.order.shape[1]
+        size = -(-n // BANDS)
+        return [slice(start, start + size) for start in range(0, n, size)]
+
+    def importance(self) -> Tensor:
+        """What a unit error in each weight still costs once later columns and bands have made up for it: [N, K]."""
+        side = self.outputs
+        rows = [(side.pivots[:, band, None] * side.feedback[:, band, band].square()).sum(1) for band in self.bands()]
+        columns = torch.stack([inputs.unsorted(inputs.pivots) for inputs in self.inputs])
+        return (side.unsorted(torch.cat(rows, 1))[:, None] * columns[:, None]).flatten(0, 1)
+
+
+def gptq(weight: Tensor, format: Format, cost: Cost, passes: int) -> tuple[QuantWeight, float]:
+    """The best of `passes` tries and of rounding to nearest, and what its error costs.
+
+    Each pass fits the format's parameters to the nudged weights that the one before had to round.
+    """
+    weight = nudged = weight.float()
+    params, (n, k) = format.fit(weight, cost.importance()), weight.shape
+    tries = [QuantWeight(format, format.grid(params, (n, k)).encode(weight), params)]
+    for index in range(passes):
+        params = format.fit(nudged, cost.importance()) if index else params
+        codes, nudged = round_with_feedback(weight, format.grid(params, (n, k)), cost)
+        tries.append(QuantWeight(format, codes, params))
+    return min(((fitted, cost(weight - fitted.dequantize())) for fitted in tries), key=lambda scored: scored[1])
+
+
+def round_with_feedback(weight: Tensor, grid: Grid, cost: Cost) -> tuple[Tensor, Tensor]:
+    """The codes, and the nudged weights to which their values are nearest. Both are [N, K]."""
+    codes, nudged = torch.empty_like(weight, dtype=torch.uint8), torch.empty_like(weight)
+    across = cost.outputs.feedback
+    for order, inputs in cost.parts():
+        (columns,), (along,) = inputs.order, inputs.feedback
+        back = columns.argsort()
+        errors = weight[order][..., columns]  # [panels, n, K]: a band holds its weights until it is rounded
+        for band in cost.bands():
+            done, rows = slice(band.start), order[:, band].flatten()
+            shares = torch.linalg.solve_triangular(across[:, band, band], across[:, band, done], upper=False)
+            nudge = shares @ errors[:, done]
+            target = (errors[:, band] + nudge).flatten(0, 1)
+            band_codes, band_errors, band_nudged = round_columns(target.T, along, grid, rows, columns)
+            codes[rows], nudged[rows] = band_codes[back].T, band_nudged[back].T
+            errors[:, band] = band_errors.T.unflatten(0, nudge.shape[:2]) - nudge
+    return codes, nudged
