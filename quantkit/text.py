@@ -22,6 +22,7 @@ NOT_TEXT = "it is not UTF-8 text; save it as UTF-8, and unpack it if it is compr
 CHUNK = 2**16  # characters
 MAX_RECORD = 2**26  # characters in one line or cell
 TITLE_LINES = 20  # that may stand above a table's header
+DELIMITERS = "\x1f,;\t|"  # the first is in no text: it stands for none, in a table of one column
 MARGIN = 256  # tokens that are read past the last one wanted, since a cut can change the tokens just before it
 
 # The fields that hold a record's text, in order of preference. Several together are a prompt and then its answer.
@@ -136,7 +137,7 @@ def _csv(path: Path) -> Iterator[Any]:
     lines = _lines(path)
     head = list(itertools.islice(lines, TITLE_LINES))
     start, delimiter = _find_header(head)
-    rows = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, strict=True)
+    rows = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     names = next(rows, [])
     for row in rows:
         if any(cell.strip() for cell in row[len(names) :]):
@@ -149,7 +150,7 @@ def _csv(path: Path) -> Iterator[Any]:
 def _find_header(lines: list[str]) -> tuple[int, str]:
     """The first line that names a field of text, below any title, and its delimiter."""
     for index, line in enumerate(lines):
-        delimiter = max(",;\t|", key=line.count)
+        delimiter = max(DELIMITERS, key=line.count)
         if _text_fields({_key(cell).strip('"') for cell in line.split(delimiter)}):
             return index, delimiter
     return 0, ","
@@ -207,7 +208,7 @@ def _render(record: Any, tokenizer: "PreTrainedTokenizerBase | None") -> str:
 def _content(record: Mapping[Any, Any]) -> Any:
     """The text or the messages in a record's first field that has any."""
     fields = {_key(key): value for key, value in record.items()}
-    if not (candidates := _text_fields(fields)):
+    if not (candidates := _text_fields(fields)) and fields:
         raise QuantKitError(f"found no text among the fields {', '.join(fields)[:200]}; name one `text` or `messages`")
     for names in candidates:
         *prompt, answer = values = [fields[name] for name in names]

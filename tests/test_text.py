@@ -30,6 +30,7 @@ FILES = {
     "a.csv": as_csv(["id", "text"], [*enumerate(TEXTS), [], ["", ""]]),
     "semicolons.csv": as_csv(["id", " Text"], enumerate(TEXTS), ";"),
     "titled.csv": "Export of 3 May,\n\n" + as_csv(["id", "text"], enumerate(TEXTS)),
+    "one column.csv": as_csv(["text"], [[text] for text in TEXTS], ";"),
     "a.tsv": as_csv(["text", "id"], [(text, 0) for text in TEXTS], "\t"),
 }
 

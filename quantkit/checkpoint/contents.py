@@ -21,7 +21,7 @@ def read_contents(folder: Path) -> dict[str, Any]:
     manifest = Manifest.from_dict(stored)
     manifest.check(shards.headers)
     return contents | {
-        "dense_bytes": shards.nbytes - sum(layer.nbytes for layer in manifest.layers.values()),
+        "dense_bytes": shards.nbytes - manifest.nbytes,
         "bits": manifest.bits,
         "version": stored["version"],
         "recipe": manifest.recipe,

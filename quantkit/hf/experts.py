@@ -1,7 +1,9 @@
 """Run transformers' fused experts when some of their projections are QuantExperts."""
 
+import types
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantkit.nn.experts import QuantExperts, route
@@ -34,3 +36,27 @@ def project(module: Any, name: str, x: Tensor, chosen: Tensor) -> Tensor:
         dense = projection.mT if module.is_transposed else projection
         out = route(x, chosen, dense.__getitem__, dense.shape[1])
     return out + getattr(module, f"{name}_bias")[chosen] if module.has_bias else out
+
+
+def adapt(model: Any) -> None:
+    """Give Llama 4's experts the interface that other families share. What the model computes stays the same."""
+    for block in model.modules():
+        if type(block).__name__ == "Llama4TextMoe" and not hasattr(module := block.experts, "has_gate"):
+            vars(module).update(has_gate=True, has_bias=False, is_transposed=True)
+            module._apply_gate, module.forward = types.MethodType(_gate, module), types.MethodType(forward, module)
+            block.forward = types.MethodType(_llama4_forward, block)
+
+
+def _gate(module: Any, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return module.act_fn(gate) * up
+
+
+def _llama4_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """The router's score scales an expert's input, not its output, so each choice goes in as a token of its own."""
+    tokens = hidden_states.reshape(-1, block.hidden_dim)
+    scores, logits = block.router(tokens)
+    scores, chosen = scores.topk(block.top_k)
+    inputs = (tokens[:, None] * scores[..., None]).flatten(0, 1)
+    routed = block.experts(inputs, chosen.view(-1, 1), torch.ones_like(scores).view(-1, 1))
+    return block.shared_expert(tokens) + routed.unflatten(0, chosen.shape).sum(1), logits
