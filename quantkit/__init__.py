@@ -13,6 +13,8 @@ _HOMES = {
     "QuantKitConfig": "quantkit.hf.config",
     "QuantLinear": "quantkit.nn",
     "Recipe": "quantkit.recipe",
+    "export": "quantkit.exchange",
+    "import_checkpoint": "quantkit.exchange",
     "optimize": "quantkit.decode",
     "quantize": "quantkit.pipeline",
 }

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quantkit.algorithms import choose
-from quantkit.checkpoint.hub import locate
+from quantkit.checkpoint.hub import locate, name_of
 from quantkit.checkpoint.manifest import MARKER, Manifest, Packed
 from quantkit.checkpoint.shards import CONFIG, read_json
 from quantkit.checkpoint.summary import Summary
@@ -53,10 +53,13 @@ def quantize(
     progress: Callable[[Progress], None] = lambda progress: None,
 ) -> Summary:
     """Write a quantised copy of a folder or hub model. After an interruption, the same call resumes."""
-    name = Path(model).resolve().name if Path(model).exists() else Path(model).name
+    name = name_of(model)
     output = Path(output or f"{name}-{recipe.format.name}").expanduser()
     with launched() as ranks, ExitStack() as stack:
-        source = _open_source(model, recipe, output, choose_device(device), overwrite, trust_remote_code)
+        place = choose_device(device)
+        check_recipe(model, recipe, trust_remote_code)
+        check_output(output, overwrite, locate(model, weights=False))
+        source = LazyModel(locate(model), place, trust_remote_code)
         layers = find_layers(source.model)
         plan = recipe.resolve(layers, dict(source.model.named_modules()))
         manifest = Manifest({n: Packed(f, layers[n].shape) for n, f in plan.formats.items()}, recipe.to_record())
@@ -141,18 +144,15 @@ class _Run:
             self.next_save = began + (time.monotonic() - began) / SAVING_SHARE
 
 
-def _open_source(model: str | Path, recipe: Recipe, output: Path, device: torch.device, overwrite: bool, trust: bool) -> LazyModel:
-    """Make every check that needs no weights before they are downloaded."""
+def check_recipe(model: str | Path, recipe: Recipe, trust_remote_code: bool = False) -> None:
+    """Make the checks that need no weights, before they are downloaded."""
     if recipe.calibration:
         check_source(recipe.calibration)
-    folder = locate(model, weights=False)
-    check_output(output, overwrite, folder)
-    config = auto.read_config(folder, trust)
+    config = auto.read_config(folder := locate(model, weights=False), trust_remote_code)
     if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
         raise QuantKitError(f"{model} is quantised already; start from the original model")
-    skeleton = auto.skeleton(folder, config, torch.float32, trust)
+    skeleton = auto.skeleton(folder, config, torch.float32, trust_remote_code)
     recipe.resolve(find_layers(skeleton), dict(skeleton.named_modules()))
-    return LazyModel(locate(model), device, trust)
 
 
 def _settings(source: LazyModel, recipe: Recipe) -> dict[str, Any]:

@@ -28,6 +28,11 @@ def locate(model: str | Path, weights: bool = True) -> Path:
     return path
 
 
+def name_of(model: str | Path) -> str:
+    """The last part of a folder's or a hub model's name."""
+    return Path(model).resolve().name if Path(model).exists() else Path(model).name
+
+
 def _download(name: str, patterns: Sequence[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=list(patterns), ignore_patterns=["onnx/*", "original/*"]))

@@ -64,6 +64,19 @@ class Summary:
         return "\n\n".join(filter(None, sections)) + "\n"
 
 
+def exported_card(source_folder: Path, name: str, layout: str, recipe: dict[str, Any]) -> str:
+    """The README.md of a checkpoint that was exported from `source_folder`."""
+    kept = (*INHERITED, "library_name", "base_model", "base_model_relation")
+    metadata = {key: value for key, value in _metadata(source_folder / CARD).items() if key in kept}
+    sections = [
+        f"---\n{yaml.safe_dump({'tags': [layout]} | metadata)}---",
+        f"# {_escape(name)}, exported as {layout}",
+        "quantkit quantised this model with the recipe below. Loading it needs no quantkit.",
+        _fence("yaml", yaml.safe_dump(recipe, sort_keys=False).strip()),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
 def size(nbytes: float) -> str:
     unit, name = next((u, name) for u, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if max(nbytes, 1) >= u)
     return f"{nbytes / unit:.1f} {name}"

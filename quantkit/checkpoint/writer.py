@@ -26,7 +26,7 @@ CARD, SOURCE_CARD = "README.md", "README.source.md"
 
 
 class Writer:
-    """Works in `<output>.partial`, which has no config and so is no model, and renames it at the end.
+    """Builds the checkpoint within `<output>.partial`, adds the config that makes it a model last, and moves it out.
 
     That folder outlives a kill or a full disk, and a Writer with equal `settings` carries on in it.
     """
@@ -35,14 +35,16 @@ class Writer:
         check_output(output, overwrite, source)
         self.output, self.overwrite = output.resolve(), overwrite
         self.settings = json.loads(json.dumps(settings))
-        self.folder = self.output.with_name(self.output.name + ".partial")
-        self.scratch = self.folder / ".progress"  # never published
-        self._lock = FileLock(self.scratch / "lock", timeout=0)
+        self.partial = self.output.with_name(self.output.name + ".partial")
+        self.folder = self.partial / "checkpoint"  # becomes the output
+        self.scratch = self.partial / "scratch"  # never published
+        self._state = self.scratch / "state.pt"
+        self._lock = FileLock(self.partial / "quantkit.lock", timeout=0)
 
     def __enter__(self) -> Self:
-        if self.folder.exists() and not self.scratch.is_dir() and any(self.folder.iterdir()):
-            raise QuantKitError(f"{self.folder} is in the way, and is no unfinished run; move it")
-        self.scratch.mkdir(parents=True, exist_ok=True)
+        if {path.name for path in self.partial.glob("*")} - {self.folder.name, self.scratch.name, "quantkit.lock"}:
+            raise QuantKitError(f"{self.partial} is in the way, and is no unfinished run; move it")
+        self.partial.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
         except Timeout:
@@ -56,21 +58,32 @@ class Writer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._lock.release()
-        if isinstance(error, QuantKitError):  # the same command would only fail again
-            shutil.rmtree(self.folder, ignore_errors=True)
+        if error is None or isinstance(error, QuantKitError):  # done, or the same command would only fail again
+            shutil.rmtree(self.partial, ignore_errors=True)
 
     def _adopt(self) -> None:
+        """Take over an unfinished run, or clear away what is left of another."""
         record = self.scratch / "settings.json"
-        earlier = read_json(record) if record.exists() else self.settings
-        if changed := sorted(key for key in earlier | self.settings if earlier.get(key) != self.settings.get(key)):
+        if self._state.exists() and self.folder.exists():
+            earlier = read_json(record)
+            changed = [key for key in earlier | self.settings if earlier.get(key) != self.settings.get(key)]
+            if not changed:
+                return
             if not self.overwrite:
                 raise QuantKitError(
-                    f"{self.folder} holds an unfinished run with another {', '.join(changed)}; "
+                    f"{self.partial} holds an unfinished run with another {', '.join(changed)}; "
                     "repeat that command to finish it, or pass --overwrite to start again"
                 )
-            for path in {*self.folder.iterdir(), *self.scratch.iterdir()} - {self.scratch, Path(self._lock.lock_file)}:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for folder in (self.scratch, self.folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
         self._write_json(record, self.settings)
+
+    def check_room(self, nbytes: int) -> None:
+        """Fail now, not hours from now, if the checkpoint cannot fit."""
+        needed = nbytes - sum(path.stat().st_size for path in self.folder.iterdir())
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise OSError(f"{self.output} needs {needed / 1e6:,.0f} MB more, and its disk has {free / 1e6:,.0f} MB free")
 
     def shard(self, index: int, count: int) -> Path:
         return self.folder / f"model-{index + 1:05d}-of-{count:05d}.safetensors"
@@ -89,16 +102,16 @@ class Writer:
             with path.open("wb") as file:  # given a name, torch would hide a full disk in a RuntimeError
                 torch.save(dict(state), file)
 
-        self._write(self.scratch / "state.pt", save)
+        self._write(self._state, save)
 
     def load_state(self) -> dict[str, Any] | None:
-        path = self.scratch / "state.pt"
-        return torch.load(path, "cpu", weights_only=True) if path.exists() else None
+        return torch.load(self._state, "cpu", weights_only=True) if self._state.exists() else None
 
-    def copy_companions(self, source: Path) -> None:
+    def copy_companions(self, source: Path, without: Iterable[str] = ()) -> None:
+        skipped = {CONFIG, *without, *([CARD] if (source / SOURCE_CARD).exists() else [])}  # the first card is kept
         for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
             name = path.relative_to(source)
-            if str(name) == CONFIG or path.name.endswith(INDEX) or path.name.startswith("."):
+            if str(name) in skipped or path.name.endswith(INDEX) or path.name.startswith("."):
                 continue
             target = self.folder / (SOURCE_CARD if str(name) == CARD else name)
             target.parent.mkdir(exist_ok=True)
@@ -119,8 +132,6 @@ class Writer:
                 raise FileExistsError(f"{self.output} appeared during the run; move it and run the command again")
             self.output.rename(self.scratch / "replaced")
         self.folder.replace(self.output)
-        self._lock.release()
-        shutil.rmtree(self.output / self.scratch.name)
 
     def _write_json(self, path: Path, content: Mapping[str, Any]) -> None:
         self._write(path, lambda path: path.write_text(json.dumps(content, indent=2) + "\n"))

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from quantkit.cli import bench, generate, inspect, perplexity, quantize
+from quantkit.cli import bench, compare, export, generate, import_, inspect, perplexity, quantize, roofline, serve
 from quantkit.errors import QuantKitError
 
 app = typer.Typer(
@@ -16,6 +16,10 @@ app = typer.Typer(
 )
 for command in (quantize.quantize, generate.generate, inspect.inspect, perplexity.perplexity, bench.bench):
     app.command()(command)
+for command in (compare.compare, roofline.roofline, export.export):
+    app.command()(command)
+app.command("import")(import_.import_)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve.serve)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -24,3 +28,7 @@ def main(arguments: list[str] | None = None) -> None:
         app(arguments, prog_name="quantkit")
     except (QuantKitError, OSError) as error:
         sys.exit(f"error: {error}")
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which is not to be imported here
+            raise
+        sys.exit("error: the GPU ran out of memory; free some, ask for fewer tokens, or pass --device cpu")

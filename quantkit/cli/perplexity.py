@@ -3,14 +3,26 @@ from typing import Annotated
 
 from typer import Option
 
-from quantkit.cli.common import Device, Dtype, Json, Model, TrustRemoteCode, print_json, print_rows, progress_bar
+from quantkit.cli.common import (
+    Context,
+    Data,
+    Device,
+    Dtype,
+    Json,
+    Model,
+    TrustRemoteCode,
+    Windows,
+    print_json,
+    print_rows,
+    progress_bar,
+)
 
 
 def perplexity(
     model: Model,
-    data: Annotated[str, Option(help="Text to score: a file or a data set's name.")] = "wikitext2",
-    context: Annotated[int, Option(min=2, max=2**20, help="Tokens in a window.")] = 1024,
-    windows: Annotated[int, Option(min=1, help="How many windows to score, from the start of the text.")] = 16,
+    data: Data = "wikitext2",
+    context: Context = 1024,
+    windows: Windows = 16,
     reference: Annotated[str | None, Option(metavar="MODEL", help="Add KL and top-1 agreement with this one.")] = None,
     json: Json = False,
     device: Device = None,

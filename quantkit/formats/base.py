@@ -57,6 +57,10 @@ class Format(ABC):
         """The parameters that belong to the whole matrix."""
         return {}
 
+    def scheme(self) -> tuple[str, dict[str, Any]] | None:
+        """compressed-tensors' name for `pack`'s layout and its arguments for the weights, if it has this format."""
+        return None
+
     def for_shape(self, shape: Shape) -> Self:
         """This format with its options adapted to one layer."""
         return self

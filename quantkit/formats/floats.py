@@ -7,13 +7,13 @@ from quantkit.errors import QuantKitError
 
 E4M3_MAX = 448.0
 E8M0_BIAS = 127
-SCALE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
+SCALE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
 
 def scale_type(name: str) -> torch.dtype:
     """The dtype that the option `scale_dtype` names."""
     if name not in tuple(SCALE_DTYPES):
-        raise QuantKitError(f"scale_dtype must be {' or '.join(SCALE_DTYPES)}, not {name!r}")
+        raise QuantKitError(f"scale_dtype must be one of {', '.join(SCALE_DTYPES)}, not {name!r}")
     return SCALE_DTYPES[name]
 
 

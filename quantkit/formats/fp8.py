@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,3 +35,6 @@ class Fp8(Scaled):
 
     def candidates(self, extreme: Tensor, shared: Params) -> Iterable[Tensor]:
         return ((extreme.abs() * (fraction / E4M3.top)).to(self.scale_type) for fraction in RANGES)
+
+    def scheme(self) -> tuple[str, dict[str, Any]]:
+        return "float-quantized", {"num_bits": 8, "type": "float", "strategy": "channel"}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -33,7 +33,8 @@ class Integer(Format):
             raise QuantKitError(f"the group size must be a power of two, {MIN_GROUP} or more, not {size!r}")
         if type(self.zero_point) is not bool:
             raise QuantKitError(f"zero_point must be true or false, not {self.zero_point!r}")
-        scale_type(self.scale_dtype)
+        if scale_type(self.scale_dtype) == torch.float32 and (size or self.zero_point):
+            raise QuantKitError("scale_dtype must be bfloat16 or float16 where there are groups or zero points")
 
     def for_shape(self, shape: Shape) -> Self:
         """Other engines need whole groups, so a width of 576 takes groups of 64 in place of 128."""
@@ -89,6 +90,10 @@ class Integer(Format):
         if self.zero_point:
             tensors["weight_zero_point"] = meta(torch.int32, math.ceil(n * self.bits / 32), groups)
         return tensors
+
+    def scheme(self) -> tuple[str, dict[str, Any]]:
+        tiling = {"strategy": "group" if self.group_size else "channel", "group_size": self.group_size}
+        return "pack-quantized", {"num_bits": self.bits, "type": "int", "symmetric": not self.zero_point} | tiling
 
     def _to_words(self, codes: Tensor) -> Tensor:
         data = pack_bits(pad(codes, 1, 32 // self.bits), self.bits)

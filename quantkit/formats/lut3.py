@@ -7,6 +7,7 @@ and each block of 32 weights in a row has an E8M0 scale.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,6 +65,10 @@ class Lut3(Format):
         codes = from_tiles(unpack_bits(tensors["weight_packed"], BITS), ROWS, shape)
         scale = from_tiles(tensors["weight_scale"], ROWS, (shape[0], math.ceil(shape[1] / BLOCK)))
         return codes, {"codebook": tensors["weight_codebook"], "scale": scale}
+
+    def scheme(self) -> tuple[str, dict[str, Any]]:
+        tiling = {"strategy": "block", "block_structure": [ROWS, COLUMNS], "sub_block_structure": [1, BLOCK]}
+        return "lut-b", {"num_bits": BITS, "type": "codebook", "scale_dtype": "torch.uint8"} | tiling
 
     def empty(self, shape: Shape) -> dict[str, Tensor]:
         tiles = math.ceil(shape[0] / ROWS), math.ceil(shape[1] / COLUMNS)

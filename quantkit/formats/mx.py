@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ class Microscaled(Scaled):
     block = MX_BLOCK
     scale_type = torch.uint8
     halvings: ClassVar[int]  # the search goes this far below the smallest scale that clips nothing
+    layout: ClassVar[str]  # in compressed-tensors
 
     def candidates(self, extreme: Tensor, shared: Params) -> Iterable[Tensor]:
         (mantissa, exponent), (top_mantissa, top_exponent) = extreme.abs().frexp(), math.frexp(self.element.top)
@@ -29,6 +30,10 @@ class Microscaled(Scaled):
     def scales(self, params: Params) -> Tensor:
         return from_e8m0(params["scale"])
 
+    def scheme(self) -> tuple[str, dict[str, Any]]:
+        tiling = {"strategy": "group", "group_size": self.block, "scale_dtype": "torch.uint8"}
+        return self.layout, {"num_bits": self.element.bits, "type": "float"} | tiling
+
 
 @dataclass(frozen=True, kw_only=True)
 class Mxfp8(Microscaled):
@@ -36,6 +41,7 @@ class Mxfp8(Microscaled):
     element = E4M3
     packed_dtype = torch.float8_e4m3fn
     halvings = 1
+    layout = "mxfp8-quantized"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,3 +49,4 @@ class Mxfp4(Microscaled):
     name = "mxfp4"
     element = E2M1
     halvings = 2
+    layout = "mxfp4-pack-quantized"

@@ -1,11 +1,12 @@
 """Cut a rectangle out of a packed weight without unpacking it, whatever its format."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from quantkit.errors import QuantKitError
 from quantkit.formats.base import Format, Shape
 
 HUGE = 2**30
@@ -41,12 +42,30 @@ def cut(format: Format, tensors: Mapping[str, Tensor], start: Shape, shape: Shap
 
 def select(format: Format, tensors: Mapping[str, Tensor], bands: Tensor, height: int) -> dict[str, Tensor]:
     """Copies that hold these bands of `height` rows, a multiple of the granule's. Rows past the end are filler."""
-    one, two, copies = format.empty((height, 1)), format.empty((2 * height, 1)), {}
-    for name, tensor in tensors.items():
-        step = len(two[name]) - len(one[name])  # 0 for what belongs to the whole matrix
+    copies = {}
+    for name, step in _steps(format, height).items():
+        tensor = tensors[name]
         index = (bands[:, None] * step + torch.arange(step, device=bands.device)).flatten()
         copies[name] = tensor[index.clamp_max(len(tensor) - 1)] if step else tensor
     return copies
+
+
+def concatenate(format: Format, parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """The weights' rows, one after the other. Each but the last has a multiple of the granule's."""
+    whole = {}
+    for name, step in _steps(format, granule(format)[0]).items():
+        tensors = [part[name] for part in parts]
+        if not step and not all(torch.equal(tensor, tensors[0]) for tensor in tensors):
+            raise QuantKitError(f"its parts differ in {name}, of which one matrix has only one")
+        whole[name] = torch.cat(tensors if step else tensors[:1])
+    return whole
+
+
+@functools.cache
+def _steps(format: Format, height: int) -> dict[str, int]:
+    """The length that so many rows add to each tensor: none to one that belongs to the whole matrix."""
+    one, two = format.empty((height, 1)), format.empty((2 * height, 1))
+    return {name: len(two[name]) - len(one[name]) for name in one}
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,3 +33,6 @@ class W8A8(Int8):
 
     def empty(self, shape: Shape) -> dict[str, Tensor]:
         return super().empty(shape) | {"weight_packed": meta(torch.int8, *shape)}
+
+    def scheme(self) -> tuple[str, dict[str, Any]]:
+        return "int-quantized", super().scheme()[1]

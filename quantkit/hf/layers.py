@@ -13,10 +13,10 @@ from transformers.pytorch_utils import Conv1D
 
 from quantkit.checkpoint.manifest import Packed
 from quantkit.errors import QuantKitError
-from quantkit.formats import Format, QuantWeight, Shape
+from quantkit.formats import QuantWeight, Shape
 from quantkit.hf import experts
 from quantkit.hf.structure import find_blocks, inside, is_experts, language_parts, reads_weight_of
-from quantkit.nn import PackedModule, QuantEmbedding, QuantLinear
+from quantkit.nn import PackedModule, PermutedLinear, QuantEmbedding, QuantLinear
 from quantkit.nn.experts import QuantExperts, stack, unstack
 
 ROUTER = re.compile(r"\.(gate|router)\.")
@@ -64,10 +64,10 @@ class Layer:
         packed = weight.pack() | {"weight": like.new_empty(0)}
         return {f"{self.name}.{key}": tensor for key, tensor in packed.items()}
 
-    def replace(self, format: Format, shape: Shape | None = None) -> nn.Module:
+    def replace(self, packed: Packed) -> nn.Module:
         """Put a packed module in the model, with its tensors still on the meta device."""
-        n, k = shape or self.shape
-        layer = QuantLinear(k, n, format, bias=False, device="meta", dtype=self.weight.dtype)
+        (n, k), kind = packed.shape, PermutedLinear if packed.permuted else QuantLinear
+        layer = kind(k, n, packed.format, bias=False, device="meta", dtype=self.weight.dtype)
         layer.bias = self.module.bias  # type: ignore[assignment]
         layer._is_hf_initialized = True  # type: ignore[assignment]
         self.model.set_submodule(self.name, layer)
@@ -76,7 +76,7 @@ class Layer:
     def tie(self) -> None:
         """Put a packed module in the model whose tensors are those of `origin`, which is packed already."""
         origin: Any = self.model.get_submodule(str(self.origin))
-        module, keys = self.replace(origin.format, origin.shape), origin.format.empty(origin.shape)
+        module, keys = self.replace(Packed(origin.format, origin.shape)), origin.format.empty(origin.shape)
         for key in ("weight", *keys):
             setattr(module, key, getattr(origin, key))
         self.model.all_tied_weights_keys.update({f"{self.name}.{key}": f"{self.origin}.{key}" for key in keys})  # type: ignore[operator, union-attr]
@@ -95,10 +95,10 @@ class Transposed(Layer):
 class Table(Layer):
     """An `nn.Embedding`: [tokens, width], which is also the [N, K] of a head that is tied to it."""
 
-    def replace(self, format: Format, shape: Shape | None = None) -> nn.Module:
+    def replace(self, packed: Packed) -> nn.Module:
         module: Any = self.module
         scale = getattr(module, "scalar_embed_scale", getattr(module, "embed_scale", 1.0))
-        table = QuantEmbedding(*shape or self.shape, format, module.padding_idx, scale, "meta", self.weight.dtype)
+        table = QuantEmbedding(*packed.shape, packed.format, module.padding_idx, scale, "meta", self.weight.dtype)
         table._is_hf_initialized = True  # type: ignore[assignment]
         self.model.set_submodule(self.name, table)
         return table
@@ -132,9 +132,9 @@ class Experts(Layer):
             return experts.activate(self.module, hidden_states, chosen)
         return hidden_states[:, None].expand(*chosen.shape, -1)
 
-    def replace(self, format: Format, shape: Shape | None = None) -> nn.Module:
+    def replace(self, packed: Packed) -> nn.Module:
         (count, n, k), module, leaf = self.weights.shape, self.module, self.name.rpartition(".")[2]
-        layer = QuantExperts(count, k, n, format, device="meta", dtype=self.weights.dtype)
+        layer = QuantExperts(count, k, n, packed.format, device="meta", dtype=self.weights.dtype)
         delattr(module, leaf)
         module.add_module(leaf, layer)
         module.forward = types.MethodType(experts.forward, module)
@@ -147,6 +147,7 @@ class Experts(Layer):
 
 def find_layers(model: PreTrainedModel) -> dict[str, Layer]:
     """Every dense matrix that is multiplied or looked up, in the model's order."""
+    experts.adapt(model)
     blocks, language = find_blocks(model), language_parts(model)
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     layers = {layer.name: layer for name, module in model.named_modules() for layer in _layers_of(model, name, module)}
@@ -180,10 +181,12 @@ def replace_layers(model: PreTrainedModel, packed: Mapping[str, Packed]) -> dict
     for name, entry in packed.items():
         if name not in layers:
             raise QuantKitError(f"config.json lists {name} as quantised, but the model has no such layer")
+        if entry.permuted and isinstance(layers[name], Table | Experts):
+            raise QuantKitError(f"config.json says that {name} is permuted, which only a linear layer can be")
         if layers[name].shape != entry.shape:
             found, wanted = list(entry.shape), list(layers[name].shape)
             raise QuantKitError(f"{name} is stored as {found}, but the sizes in config.json make it {wanted}")
-    replaced = {name: layers[name].replace(entry.format) for name, entry in packed.items()}
+    replaced = {name: layers[name].replace(entry) for name, entry in packed.items()}
     for twin in twins(layers, packed):
         twin.tie()
     return replaced

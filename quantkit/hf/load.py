@@ -16,12 +16,17 @@ from quantkit.ranks import choose_device
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
+def parse_dtype(name: str) -> torch.dtype:
+    if name.lower() not in DTYPES:
+        raise QuantKitError(f"unknown dtype {name!r}; choose from {', '.join(DTYPES)}")
+    return DTYPES[name.lower()]
+
+
 def load_model(
     name: str | Path, device: str | None = None, dtype: str | None = None, trust_remote_code: bool = False
 ) -> PreTrainedModel:
     """In float32 on a CPU and in 16 bits on a GPU, unless `dtype` says otherwise."""
-    if dtype is not None and dtype.lower() not in DTYPES:
-        raise QuantKitError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
+    wanted = None if dtype is None else parse_dtype(dtype)
     place = choose_device(device)
     config = auto.read_config(folder := locate(name, weights=False), trust_remote_code)
     kind = auto.model_class(folder, config, trust_remote_code)
@@ -30,7 +35,7 @@ def load_model(
     Shards(weight_files(locate(name)))  # names a damaged file, which transformers does not
 
     narrow = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    chosen = DTYPES[dtype.lower()] if dtype else torch.float32 if place.type == "cpu" else narrow
+    chosen = wanted or (torch.float32 if place.type == "cpu" else narrow)
     disable_progress_bar()
     model, report = kind.from_pretrained(
         folder,

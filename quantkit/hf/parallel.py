@@ -65,6 +65,8 @@ class TensorParallel:
     """Takes the packed layers out of transformers' hands before loading, and fills in this rank's shares after."""
 
     def __init__(self, model: PreTrainedModel, layers: Mapping[str, Packed], weights: Weights) -> None:
+        if permuted := [name for name, layer in layers.items() if layer.permuted]:
+            raise QuantKitError(f"tensor parallelism cannot split {permuted[0]}, whose inputs are permuted (desc_act)")
         self.model, self.weights = model, weights
         self.layers = {name: model.get_submodule(name) for name in layers}
         self.layers = {name: layer for name, layer in self.layers.items() if type(layer) in (QuantLinear, QuantExperts)}

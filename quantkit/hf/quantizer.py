@@ -141,7 +141,7 @@ class _Quantize(ConversionOps):
             format = self.quantizer.manifest.layers[layer.name].format
             with blame(layer.name):
                 out |= layer.tensors(format.quantize(layer.as_matrix(dense), self.quantizer.importance.get(layer.name)), dense)
-            layer.replace(format)
+            layer.replace(self.quantizer.manifest.layers[layer.name])
             kwargs["missing_keys"].discard(key)
         return out
 

@@ -81,3 +81,11 @@ def _weights_read(kind: type) -> frozenset[str]:
                     case ast.Attribute(attr="weight", value=ast.Attribute(attr=child, value=ast.Name(id="self"))):
                         read.add(child)
     return frozenset(read)
+
+
+def by_part(names: Iterable[str], blocks: Iterable[str]) -> dict[str, list[str]]:
+    """The names that lie in each block, and last those in REST."""
+    parts: dict[str, list[str]] = {part: [] for part in (*blocks, REST)}
+    for name in names:
+        parts[next(part for part in parts if inside(name, [part]))].append(name)
+    return parts

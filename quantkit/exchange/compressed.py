@@ -1,0 +1,194 @@
+"""compressed-tensors, in both directions. Its layouts are quantkit's own, so only names and the config change."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantkit.checkpoint.manifest import Packed
+from quantkit.errors import QuantKitError
+from quantkit.exchange.foreign import Foreign, dtype_name, in_groups
+from quantkit.exchange.matrices import Matrix
+from quantkit.formats import FORMATS, Format, QuantWeight, Shape
+from quantkit.formats.activations import MX_BLOCK
+from quantkit.formats.packing import pack_bits, pad
+
+METHOD = "compressed-tensors"
+VERSION = "0.21.0"  # whose schema is written
+WORDS = "pack-quantized"  # the one layout that hides the weight's width, and so stores its shape
+
+USUAL = {"symmetric": True, "dynamic": False}
+DEFINING = ("num_bits", "type", "strategy", "group_size", "block_structure", "sub_block_structure", "symmetric")
+INPUTS: dict[str, dict[str, Any]] = {
+    "int8": {"type": "int", "strategy": "token"},
+    "fp8": {"type": "float", "strategy": "token"},
+    "mxfp8": {"type": "float", "strategy": "group", "group_size": MX_BLOCK, "scale_dtype": "torch.uint8"},
+}
+
+
+def check_expressible(packed: Packed) -> None:
+    format, (n, k) = packed.format, packed.shape
+    if packed.permuted:
+        raise QuantKitError(f"{METHOD} has no permuted inputs (desc_act); use --to dense")
+    if (scheme := format.scheme()) is None:
+        raise QuantKitError(f"{METHOD} has no {format.name}; quantise with another --format, or use --to dense")
+    rows, columns = scheme[1].get("block_structure") or (1, scheme[1].get("group_size") or 1)
+    if n % rows or k % columns or (format.activations == "mxfp8" and k % MX_BLOCK):
+        raise QuantKitError(
+            f"{METHOD} needs whole tiles, and {format.name}'s {rows} x {columns} do not divide {n} x {k}; "
+            "quantise with --skip for this layer, or use --to dense"
+        )
+
+
+def tensors_of(matrix: Matrix) -> dict[str, Tensor]:
+    tensors = dict(matrix.tensors)
+    if tensors["weight_packed"].dtype in (torch.int8, torch.float8_e4m3fn):  # a weight to an element
+        tensors["weight"] = tensors.pop("weight_packed")
+    if _scheme(matrix.packed.format)["format"] == WORDS:
+        tensors["weight_shape"] = torch.tensor(matrix.packed.shape)
+    return tensors
+
+
+def config_of(formats: Mapping[str, Format], dense: Collection[str]) -> dict[str, Any]:
+    """`formats` and `dense` hold each layer under every name that an engine may know it by."""
+    targets = defaultdict(set)
+    for name, format in formats.items():  # transformers finds the experts' scheme by a pattern that has this word
+        pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(name))
+        targets[format].add(f"re:{pattern}$" if ".experts." in name else name)
+    groups = [
+        {"targets": ["Linear"] if len(targets) == 1 else sorted(names)} | _scheme(f) for f, names in targets.items()
+    ]
+    layouts = {group["format"] for group in groups}
+    return {
+        "quant_method": METHOD,
+        "version": VERSION,
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": sorted(dense),
+    }
+
+
+def _scheme(format: Format) -> dict[str, Any]:
+    scheme = format.scheme()
+    assert scheme is not None
+    inputs = format.activations and USUAL | {"num_bits": 8, "dynamic": True} | INPUTS[format.activations]
+    return {"format": scheme[0], "weights": USUAL | scheme[1], "input_activations": inputs}
+
+
+class CompressedTensors(Foreign):
+    marker = "weight_scale"
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        if config.get("transform_config"):
+            raise QuantKitError("this checkpoint rotates activations as it runs, which quantkit's layers do not")
+        if (config.get("sparsity_config") or {}).get("format", "dense") != "dense" or "marlin" in str(
+            config.get("format")
+        ):
+            raise QuantKitError("sparse layouts cannot be imported")
+        if (
+            config.get("quantization_status", "compressed") not in ("compressed", "frozen")
+            or config.get("format") == "dense"
+        ):
+            raise QuantKitError("this checkpoint was saved before it was compressed")
+        if config.get("kv_cache_scheme"):
+            self.notes.add("the key-value cache is not quantised, as it was in the source")
+
+    def rows(self, headers: Mapping[str, Tensor]) -> int:
+        codes = headers.get("weight_packed", headers.get("weight"))
+        assert codes is not None
+        return len(codes) * (8 if codes.dim() == 3 else 1)  # tiles
+
+    def read(self, name: str, kind: str, tensors: Mapping[str, Tensor]) -> Matrix:
+        group = self._group(name, kind)
+        arguments = USUAL | {key: value for key, value in group["weights"].items() if value is not None}
+        stored, shape = self._tidy(tensors, arguments)
+        options = {
+            "activations": self._inputs(group.get("input_activations")),
+            "group_size": arguments["group_size"],
+            "zero_point": not arguments["symmetric"],
+            "scale_dtype": dtype_name(stored["weight_scale"]),
+        }
+        for format in _formats_with(options):
+            ours = _scheme(format)["weights"]
+            if all(ours.get(key) == arguments.get(key) for key in DEFINING) and _same(format.empty(shape), stored):
+                if "weight_g_idx" in tensors:
+                    return in_groups(QuantWeight.unpack(format, stored, shape), tensors["weight_g_idx"])
+                return Matrix(Packed(format, shape), stored)
+        scheme = f"{arguments['num_bits']}-bit {arguments['type']} weights by {arguments['strategy']}"
+        raise QuantKitError(f"no format of quantkit's has {scheme} in tensors like these")
+
+    def _group(self, name: str, kind: str) -> Mapping[str, Any]:
+        """A layer's own name comes before a pattern, and that before a class."""
+
+        def rank(target: str) -> int:
+            matched = target.startswith("re:") and re.match(target[3:], name)
+            return 0 if target == name else 1 if matched else 2 if target == kind else 3
+
+        groups = self.config["config_groups"].values()
+        best, group = min(((rank(t), group) for group in groups for t in group["targets"]), key=lambda pair: pair[0])
+        if best == 3 or not group.get("weights"):
+            raise QuantKitError("config.json gives it no scheme")
+        if group.get("output_activations"):
+            self.notes.add("layers' outputs are not rounded, as they were in the source")
+        return group
+
+    def _tidy(self, tensors: Mapping[str, Tensor], arguments: dict[str, Any]) -> tuple[dict[str, Tensor], Shape]:
+        """The tensors as quantkit has them, and the weight's shape. `arguments` are changed to match."""
+        stored = {key: tensors[key] for key in ("weight_scale", "weight_codebook") if key in tensors}
+        codes = stored["weight_packed"] = tensors.get("weight_packed", tensors.get("weight"))  # type: ignore[assignment]
+        n, bits = self.rows(tensors), arguments["num_bits"]
+        k = int(tensors["weight_shape"][1]) if "weight_shape" in tensors else codes.nbytes * 8 // bits // n
+        if "weight_global_scale" in tensors:
+            stored["weight_global_scale"] = tensors["weight_global_scale"].float().view(1)
+
+        scale = stored["weight_scale"]
+        if arguments["strategy"] == "tensor":
+            scale = scale.view(1, 1).repeat(n, 1)
+        if scale.dim() == 2 and scale.shape[1] == 1 and scale.itemsize > 1:
+            arguments |= {"strategy": "channel", "group_size": None}
+        arguments.setdefault("group_size", None)
+        grouped = arguments["type"] == "int" and (arguments["group_size"] or not arguments["symmetric"])
+        stored["weight_scale"] = self.narrowed(scale) if grouped else scale
+
+        if not arguments["symmetric"]:
+            zero = tensors["weight_zero_point"]
+            if zero.dtype == torch.int8:  # early versions did not pack them
+                fields = (zero.T.int() + 2 ** (bits - 1)).to(torch.uint8)
+                zero = pack_bits(pad(fields, 1, 32 // bits), bits).view(torch.int32).T
+            stored["weight_zero_point"] = zero
+        return stored, (n, k)
+
+    def _inputs(self, arguments: Mapping[str, Any] | None) -> str | None:
+        if not arguments:
+            return None
+        if arguments["num_bits"] != 8:
+            self.notes.add(
+                f"activations keep the model's dtype; the source rounds them to {arguments['num_bits']} bits"
+            )
+            return None
+        if arguments.get("group_size") == MX_BLOCK and arguments["type"] == "float":
+            return "mxfp8"
+        if arguments["strategy"] != "token" or not arguments.get("symmetric", True):
+            self.notes.add("activations get a symmetric scale for each token, in place of the source's scales")
+        return "int8" if arguments["type"] == "int" else "fp8"
+
+
+def _formats_with(options: Mapping[str, Any]) -> Iterator[Format]:
+    """Each format that compressed-tensors has, with those of the options that it knows."""
+    for kind in FORMATS.values():
+        with suppress(QuantKitError):
+            format = kind(**{field.name: options[field.name] for field in fields(kind)})
+            if format.scheme():
+                yield format
+
+
+def _same(expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> bool:
+    ours, theirs = ({key: (t.shape, t.dtype) for key, t in tensors.items()} for tensors in (expected, found))
+    return ours == theirs
