@@ -1,3 +1,4 @@
+import itertools
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import torch
 
 from quantkit.algorithms import columns
 from quantkit.algorithms.curvature import Curvature
+from quantkit.algorithms.descent import descend
 from quantkit.algorithms.gptq import Cost, gptq, round_with_feedback
 from quantkit.formats import FORMATS, get_format
 
@@ -88,6 +90,18 @@ def test_each_side_of_the_feedback_beats_the_one_before(format):
     assert one_sided < 0.7 * rounded
 
 
+@every_format
+def test_descent_ends_where_no_single_code_can_do_better(format):
+    weight, cost = gaussian(4, 32), cost_of(correlated(32, 1), 4, correlated(4, 5)[None])
+    start = format.for_shape((4, 32)).quantize(weight)
+    fitted, error = descend(weight, start, cost, 100)
+    assert error < 0.9 * cost(weight - start.dequantize())
+    for index, step in itertools.product(range(0, 128, 3), (-1, 1)):
+        codes = fitted.codes.int()
+        codes.view(-1)[index] = (codes.view(-1)[index] + step).clamp(0, fitted.grid.levels.shape[-1] - 1)
+        assert not cost(weight - fitted.grid.decode(codes.byte())) < error * (1 - 1e-4)
+
+
 def test_stacked_experts_are_each_fitted_to_their_own_inputs():
     weight, format, hessians = gaussian(32, 64), get_format("lut3"), [correlated(64, 1), correlated(64, 9)]
     costs = [cost_of(hessian, 16) for hessian in hessians]
@@ -135,7 +149,7 @@ def compare_kernel(device, n, k):
             given = [weight[rows][:, inputs.order[0]].T.contiguous(), feedback, grid, rows, inputs.order[0]]
             expected = columns.round_columns(*given)
             given = [value if value is grid else value.to(device) for value in given]
-            codes, errors, nudged = (t.cpu() for t in columns.in_strips(*given, round_strip, 128))
+            codes, errors, nudged = (t.cpu() for t in columns.in_strips(*given, given[0], round_strip, 128))
             assert (codes == expected[0]).float().mean() >= agreement, format
             back = inputs.order[0].argsort()
             assert torch.equal(grid.encode(nudged[back].T.flip(0)), codes[back].T.flip(0)), format

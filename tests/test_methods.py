@@ -79,8 +79,8 @@ def test_folding_alone_preserves_the_logits(tiny_folder, tmp_path, family):
 
 def test_each_method_beats_the_one_before(quantized, calibrated, uneven, tokenizer):
     models = [
-        load(quantized(uneven, "rtn")),
-        *(calibrated(method, method=method) for method in ("awq", "gptq", "auto")),
+        load(quantized(uneven, "rtn", format="int4")),
+        *(calibrated(method, method=method, format="int4") for method in ("awq", "gptq", "auto")),
     ]
     rtn, awq, gptq, auto = (kl(model, uneven, tokenizer) for model in models)
     assert auto < 0.95 * gptq
@@ -112,7 +112,7 @@ def test_no_layer_ends_worse_than_rounding(calibrated, uneven, tokenizer, tmp_pa
     assert max(ratios) < 1
 
 
-@pytest.mark.parametrize("settings", [{}, {"format": "int4", "method": "awq", "head": "int8"}], ids=str)
+@pytest.mark.parametrize("settings", [{"effort": "best"}, {"format": "int4", "method": "awq", "head": "int8"}], ids=str)
 def test_what_is_saved_is_what_was_fitted(calibrated, monkeypatch, settings):
     fitted, quantize = {}, Calibrated.quantize
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from quantkit.algorithms import awq, folding, smoothquant
 from quantkit.algorithms.curvature import Curvature
+from quantkit.algorithms.descent import descend
 from quantkit.algorithms.gptq import Cost, gptq
 from quantkit.algorithms.rtn import DataFree
 from quantkit.algorithms.settings import settings_for
@@ -152,6 +153,8 @@ class Calibrated(DataFree):
             if (drift := stage[name].drift) is not None:
                 weight = weight + inputs[0].solve(drift)
             fitted, error = gptq(weight, job.plan[name], cost, settings.passes)
+            if settings.sweeps:
+                fitted, error = descend(weight, fitted, cost, settings.sweeps)
             return fitted, error and error / cost(weight)
 
         return job.map(fit, list(stage))

@@ -21,16 +21,22 @@ class Rounded(NamedTuple):
     nudged: Tensor  # what was rounded
 
 
-def round_columns(weight: Tensor, feedback: Tensor, grid: Grid, rows: Tensor, columns: Tensor) -> Rounded:
-    """Round column j to the value nearest to `weight[j] + sum(feedback[j, i] * error[i] for i < j)`.
+def round_columns(
+    weight: Tensor, feedback: Tensor, grid: Grid, rows: Tensor, columns: Tensor, aim: Tensor | None = None
+) -> Rounded:
+    """Round column j to the value nearest to `aim[j] + sum(feedback[j, i] * error[i] for i < j)`.
 
     `weight` and the results are transposed, [K, n]: `weight[j, r]` stands at (`rows[r]`, `columns[j]`) in the grid.
+    `aim` is the weight unless it is given.
     """
+    aim = weight if aim is None else aim
     if weight.is_cuda and importlib.util.find_spec("triton"):
         from quantkit.kernels.gptq import STRIP, round_strip
 
-        return in_strips(weight, feedback, grid, rows, columns, round_strip, STRIP)
-    results = in_strips(weight.cpu(), feedback.cpu(), grid, rows.cpu(), columns.cpu(), _round_strip, CPU_STRIP)
+        return in_strips(weight, feedback, grid, rows, columns, aim, round_strip, STRIP)
+    results = in_strips(
+        weight.cpu(), feedback.cpu(), grid, rows.cpu(), columns.cpu(), aim.cpu(), _round_strip, CPU_STRIP
+    )
     return Rounded(*(tensor.to(weight.device) for tensor in results))
 
 
@@ -40,13 +46,15 @@ def in_strips(
     grid: Grid,
     rows: Tensor,
     columns: Tensor,
+    aim: Tensor,
     round_strip: Callable[..., None],
     strip: int,
 ) -> Rounded:
     """A compiled loop rounds `strip` columns at a time, and a matrix product brings it the errors from before."""
     grid = _flat(grid, weight.device)
     weight, feedback, rows, columns = (tensor.contiguous() for tensor in (weight, feedback, rows, columns))
-    codes, errors, nudged = torch.empty_like(weight, dtype=torch.uint8), torch.empty_like(weight), weight.clone()
+    codes, errors = torch.empty_like(weight, dtype=torch.uint8), torch.empty_like(weight)
+    nudged = aim.clone(memory_format=torch.contiguous_format)
     for start in range(0, len(weight), strip):
         span = slice(start, start + strip)
         nudged[span].addmm_(feedback[span, :start], errors[:start])

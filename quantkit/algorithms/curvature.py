@@ -51,6 +51,11 @@ class Curvature:
         """[panels, n] in `order` -> [panels * n] in the side's own order."""
         return values.flatten()[self.order.flatten().argsort()]
 
+    def couplings(self) -> Tensor:
+        """H in `order`, with each row divided by its diagonal entry."""
+        matrix = self.feedback.mT * self.pivots[:, None] @ self.feedback
+        return matrix.div_(matrix.diagonal(dim1=1, dim2=2).clone()[..., None])
+
     def solve(self, right: Tensor) -> Tensor:
         """`right @ inverse`, of the matrix as it was given, damped. For a single panel."""
         (order,), (feedback,), (pivots,) = self.order, self.feedback, self.pivots

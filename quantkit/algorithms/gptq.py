@@ -16,6 +16,7 @@ from quantkit.algorithms.curvature import Curvature
 from quantkit.formats import Format, Grid, QuantWeight
 
 BANDS = 8  # rows in a band are rounded side by side, and so cannot make up for each other
+SLACK = 1.3  # a pass that costs no more than this times what its importances predict has had room for its nudges
 
 
 @dataclass(frozen=True)
@@ -52,18 +53,24 @@ class Cost:
 
 
 def gptq(weight: Tensor, format: Format, cost: Cost, passes: int) -> tuple[QuantWeight, float]:
-    """The best of `passes` tries and of rounding to nearest, and what its error costs.
+    """The best of up to `passes` tries and of rounding to nearest, and what its error costs.
 
-    Each pass fits the format's parameters to the nudged weights that the one before had to round.
+    Where nudges carry weights past the ends of their grid, the next pass fits the grid to the nudged weights.
     """
-    weight = nudged = weight.float()
-    params, (n, k) = format.fit(weight, cost.importance()), weight.shape
-    tries = [QuantWeight(format, format.grid(params, (n, k)).encode(weight), params)]
-    for index in range(passes):
-        params = format.fit(nudged, cost.importance()) if index else params
+    importance, (n, k) = cost.importance(), weight.shape
+    best = format.quantize(weight, importance)
+    params, error = best.params, weight - best.dequantize()
+    least, expected = cost(error), error.square_().mul_(importance).sum().item()
+    del error
+    for remaining in reversed(range(passes)):
         codes, nudged = round_with_feedback(weight, format.grid(params, (n, k)), cost)
-        tries.append(QuantWeight(format, codes, params))
-    return min(((fitted, cost(weight - fitted.dequantize())) for fitted in tries), key=lambda scored: scored[1])
+        fitted = QuantWeight(format, codes, params)
+        if (reached := cost(weight - fitted.dequantize())) < least:
+            best, least = fitted, reached
+        if not remaining or least <= SLACK * expected or not nudged.isfinite().all():
+            break
+        params = format.fit(nudged, importance)
+    return best, least
 
 
 def round_with_feedback(weight: Tensor, grid: Grid, cost: Cost) -> tuple[Tensor, Tensor]:
