@@ -52,7 +52,9 @@ def test_the_layout_is_about_as_small_as_the_file(name, columns):
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_compiles_in_the_narrow_loop(name, card, tmp_path):
     half = "f16" if card is ADA else "bf16"
-    plan = Narrow(decoder_for(get_format(name), 4096, card), half, card, strips=256, records=32)
+    plan = Narrow(
+        decoder_for(get_format(name), 4096, card), half, card, strips=256, records=32, one_token=card is not ADA
+    )
     assert re.search(r"[HIQ]MMA", instructions(plan, tmp_path))
 
 
@@ -77,7 +79,7 @@ def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tokens, t
 
 @every_card
 def test_attention_compiles(card, tmp_path):
-    width, epsilon = (80, 1e-6) if card is ADA else (128, None)
+    width, epsilon = (64, 1e-6) if card is ADA else (128, None)
     assert "HMMA" in instructions(Attention("bf16", card, 8, 3, width, 0.1, epsilon), tmp_path)
 
 

@@ -140,6 +140,7 @@ def test_a_chain_in_a_graph_waits_for_each_input(tokens):
 
 def test_torch_compile_and_gradients():
     layer, x = make("int4", 96, 256), inputs(4, 256).requires_grad_()
+    layer.bias.requires_grad_()
     y = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
     assert torch.equal(y, layer(x))
     y.backward(grad := inputs(4, 96))
@@ -197,7 +198,9 @@ def test_experts(name, tokens):
         assert error(got, (weights @ rounded)[..., 0]) < 5e-3
 
 
-@pytest.mark.parametrize(("batch", "heads", "group", "width"), [(1, 8, 4, 128), (3, 2, 7, 64), (40, 4, 1, 80)])
+@pytest.mark.parametrize(
+    ("batch", "heads", "group", "width"), [(1, 8, 4, 128), (3, 2, 7, 64), (120, 4, 1, 192), (2, 1, 8, 256)]
+)
 @pytest.mark.parametrize(("normed", "window"), [(False, None), (True, 100)])
 def test_attention(batch, heads, group, width, normed, window):
     from quantkit.kernels.attention import attend
@@ -205,12 +208,18 @@ def test_attention(batch, heads, group, width, normed, window):
     torch.manual_seed(0)
     with torch.device("cuda"):
         qkv, cache = torch.randn(batch, (group + 2) * heads * width), torch.randn(2, batch, heads, 2048, width)
-        mask, angles, gains = torch.rand(batch, 2048) > 0.2, torch.randn(batch, 1, width), torch.randn(2, width)
+        mask, angles, gains = (
+            torch.rand(batch, 2048) > 0.2,
+            torch.randn(batch, 1, width // 2).repeat(1, 1, 2),
+            torch.randn(2, width),
+        )
     for length in (0, 1, 64, 65, 300, 2047):
         results, mask[:, length] = [], True
         for run, dtype in ((attend, BF16), (attend_in_torch, torch.float32)):
-            x, kv, cos, sin, gain = (t.to(BF16).to(dtype) for t in (qkv, cache, angles.cos(), angles.sin(), gains))
+            x, kv, rope, gain = (
+                t.to(BF16).to(dtype) for t in (qkv, cache, torch.cat([angles.cos(), angles.sin()], 1), gains)
+            )
             norms = (*gain, 1e-6) if normed else None
-            out = run(x, *kv, mask, torch.tensor(length, device="cuda"), (cos, sin), norms, width**-0.5, window)
+            out = run(x, *kv, mask, torch.tensor(length, device="cuda"), rope, norms, width**-0.5, window)
             results.append((out, kv[:, :, :, length]))
         assert all(error(got, want) < 2e-2 for got, want in zip(*results, strict=True)), length

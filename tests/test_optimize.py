@@ -29,12 +29,12 @@ FAMILIES = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3-yarn": (
         "qwen3",
-        {"head_dim": 32, "max_position_embeddings": 64, "rope_parameters": ROPE | {"rope_type": "yarn"}},
+        {"max_position_embeddings": 64, "rope_parameters": ROPE | {"rope_type": "yarn"}},
     ),
     "mixtral": ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "qwen3_moe": (
         "qwen3_moe",
-        {"head_dim": 16, "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     ),
 }
 GREEDY = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None}
@@ -46,7 +46,7 @@ def build(tiny_model):
 
     def build(device="cpu", model_type="llama", format="int4", **settings):
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
-        model = tiny_model(model_type, dtype=dtype, initializer_range=0.12, **settings).to(device)
+        model = tiny_model(model_type, dtype=dtype, initializer_range=0.12, **{"head_dim": 64} | settings).to(device)
         for parent in list(model.base_model.modules()):
             for name, child in parent.named_children():
                 if type(child) is nn.Linear:
@@ -93,7 +93,7 @@ def test_each_family_gives_the_same_logits(build, ran, family, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("format", ["lut3", "w8a8"])
+@pytest.mark.parametrize("format", ["lut3", "int8"])
 @pytest.mark.parametrize(("batch", "length"), [(1, 700), (20, 70)])
 def test_long_and_wide_batches_give_the_same_logits(build, format, batch, length):
     model = build("cuda", format=format, hidden_size=256, intermediate_size=512)
@@ -102,14 +102,16 @@ def test_long_and_wide_batches_give_the_same_logits(build, format, batch, length
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("model_type", "settings"), [("gpt_neox", {}), ("gemma2", {"sliding_window": 7, "head_dim": 16})]
+    ("model_type", "settings"), [("gpt_neox", {"head_dim": 16}), ("gemma2", {"sliding_window": 7, "head_dim": 16})]
 )
 def test_other_families_run_as_a_graph_of_their_own_forward(build, ran, model_type, settings):
     assert_same_logits(build("cuda", model_type, **settings), prompts("cuda"))
     assert type(ran[0]) is GeneralStep and ran[0]._graph is not None
 
 
-@pytest.mark.parametrize(("model_type", "settings"), [("gpt2", {}), ("gemma2", {"sliding_window": 7, "head_dim": 16})])
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("gpt2", {"head_dim": 16}), ("gemma2", {"sliding_window": 7, "head_dim": 16})]
+)
 def test_the_general_step_gives_the_same_logits(build, ran, monkeypatch, model_type, settings):
     monkeypatch.setattr(steps, "_can_be_a_graph", lambda model: True)
     assert_same_logits(build("cpu", model_type, **settings), prompts("cpu"))

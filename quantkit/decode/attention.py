@@ -9,11 +9,13 @@ from torch import Tensor
 from quantkit.nn.engine import has_kernels
 
 
-def choose(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
-    if has_kernels(device) and dtype.itemsize == 2:
-        from quantkit.kernels.attention import attend
+def choose(keys: Tensor, query_heads: int) -> Callable[..., Tensor]:
+    """The fastest function for a cache like `keys`."""
+    if has_kernels(keys.device):
+        from quantkit.kernels import attention
 
-        return attend
+        if attention.fits(keys.dtype, query_heads // keys.shape[1], keys.shape[3]):
+            return attention.attend
     return attend_in_torch
 
 
@@ -23,7 +25,7 @@ def attend_in_torch(
     values: Tensor,
     mask: Tensor,
     length: Tensor,
-    rope: tuple[Tensor, Tensor],
+    rope: Tensor,
     norms: tuple[Tensor, Tensor, float] | None,
     scaling: float,
     window: int | None,
@@ -31,13 +33,15 @@ def attend_in_torch(
     """[B, query heads * D], after writing the new key and value at `length`.
 
     qkv is [B, (query heads + 2 * heads) * D], the cache [B, heads, capacity, D], the mask [B, capacity], RoPE's cosine
-    and sine [B, 1, D], and `norms` the gains of q and of k with their epsilon.
+    and sine [B, 2, D], and `norms` the gains of q and of k with their epsilon.
     """
     batch, heads, capacity, width = keys.shape
     q, k, v = qkv.view(batch, -1, width).tensor_split([-2 * heads, -heads], 1)
     if norms is not None:
         q, k = rms_norm(q, norms[0], norms[2]), rms_norm(k, norms[1], norms[2])
-    q, k = (x * rope[0] + torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1) * rope[1] for x in (q, k))
+    q, k = (
+        x * rope[:, :1] + torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1) * rope[:, 1:] for x in (q, k)
+    )
     keys.index_copy_(2, length[None], k[:, :, None])
     values.index_copy_(2, length[None], v[:, :, None])
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from quantkit.decode import attention
@@ -13,16 +14,28 @@ from quantkit.hf.anatomy import Anatomy, Block
 class FusedStep(Step):
     def __init__(self, model: Any, batch: int, capacity: int, parts: "FusedModel") -> None:
         super().__init__(model, batch, capacity)
-        self.parts, self.attend = parts, attention.choose(model.device, model.dtype)
+        self.parts, self.query_heads = parts, model.config.num_attention_heads
+        self.rope: Tensor | None = None  # [B, capacity, 2, D], by place in the cache
+
+    def seek(self, positions: Tensor) -> None:
+        super().seek(positions)
+        if self.parts.anatomy.fixed_rope:
+            table = self._rope(
+                self.positions + torch.arange(-self.length, self.capacity - self.length, device=positions.device)
+            )
+            self.rope = table if self.rope is None else self.rope.copy_(table)
+
+    def _rope(self, positions: Tensor) -> Tensor:
+        anatomy = self.parts.anatomy
+        return torch.stack(anatomy.rotary(anatomy.norm.gains, positions), 2)
 
     def forward(self) -> Tensor:
-        anatomy = self.parts.anatomy
-        cos, sin = anatomy.rotary(anatomy.norm.gains, self.positions)
-        rope = cos.contiguous(), sin.contiguous()
+        anatomy, attend = self.parts.anatomy, attention.choose(self.layers[0].keys, self.query_heads)
+        rope = (self._rope(self.positions) if self.rope is None else self.rope.index_select(1, self.index[None]))[:, 0]
         hidden = anatomy.embeddings(self.tokens[:, 0])
         for block, cache in zip(self.parts.blocks, self.layers, strict=True):
             settings = block.parts.qk_norms, block.parts.scaling, block.parts.window
-            mixed = self.attend(block.qkv(hidden), cache.keys, cache.values, self.mask, self.index, rope, *settings)
+            mixed = attend(block.qkv(hidden), cache.keys, cache.values, self.mask, self.index, rope, *settings)
             hidden = block.feed_forward(block.output(mixed, residual=hidden))
         return self.parts.head(hidden)
 

@@ -5,6 +5,7 @@ option means what it always does, and one that the loop here cannot honour goes 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -85,7 +86,7 @@ def _sample(
         logits = logits.to(torch.float32, copy=True)
         scores = logits_processor(input_ids, logits)
         all_logits, all_scores = _extend(all_logits, logits), _extend(all_scores, scores)
-        tokens = torch.multinomial(scores.softmax(-1), 1) if config.do_sample else scores.argmax(-1, keepdim=True)
+        tokens = torch.multinomial(scores.softmax(-1), 1) if config.do_sample else _argmax(scores)
         if pads:
             tokens = tokens.where(running[:, None], config._pad_token_tensor)
         input_ids = torch.cat([input_ids, tokens], 1)
@@ -114,6 +115,14 @@ def _cache_argument(arguments: dict[str, Any]) -> str | None:
         return None
     ordinary = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
     return others[0] if ordinary and arguments.get("use_cache") else None
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """[B, 1], in two rounds: torch gives a whole row to one of a GPU's processors."""
+    width = math.gcd(scores.shape[1], 256)
+    tops, places = scores.unflatten(1, (-1, width)).max(2)
+    best = tops.argmax(1, keepdim=True)
+    return places.gather(1, best).add_(best, alpha=width)
 
 
 def _extend(items: tuple[Tensor, ...] | None, item: Tensor) -> tuple[Tensor, ...] | None:

@@ -47,6 +47,7 @@ class Block:
 class Anatomy:
     embeddings: nn.Module
     rotary: nn.Module
+    fixed_rope: bool  # a position's angles do not depend on the length so far
     blocks: tuple[Block, ...]
     norm: Norm
     head: nn.Module
@@ -62,7 +63,8 @@ def dissect(model: Any) -> Anatomy | None:
         return None
     body = model.model
     blocks = tuple(_block(layer, family, model.config) for layer in body.layers)
-    return Anatomy(body.embed_tokens, body.rotary_emb, blocks, _norm(body.norm), model.lm_head)
+    fixed_rope = body.rotary_emb.rope_type in ("default", "linear", "llama3", "yarn")
+    return Anatomy(body.embed_tokens, body.rotary_emb, fixed_rope, blocks, _norm(body.norm), model.lm_head)
 
 
 def _block(layer: Any, family: Family, config: Any) -> Block:

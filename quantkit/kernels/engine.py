@@ -82,7 +82,9 @@ class CudaEngine:
             or self.strips % (1 + gated)
         ):
             return None
-        plan = self._narrow(x.dtype, self.strips // (1 + gated), norm is not None, gated, residual is not None)
+        plan = self._narrow(
+            x.dtype, self.strips // (1 + gated), norm is not None, gated, residual is not None, one_token=len(x) == 1
+        )
         if len(x) > plan.max_tokens:
             return None
         y = x.new_empty(len(x), plan.strips * STRIP) if residual is None else residual
@@ -94,7 +96,6 @@ class CudaEngine:
             self.device,
             *pointers,
             len(x),
-            plan.stages(len(x)),
             address(gains),
             epsilon,
             0,
@@ -107,11 +108,11 @@ class CudaEngine:
         (tokens, top_k), routes, experts = chosen.shape, chosen.numel(), self.rows // stride
         routes_per_row, y = top_k if x.dim() == 2 else 1, x.new_empty(tokens, top_k, stride)
         chosen = chosen.to(self.device, torch.int64).contiguous().flatten()
-        plan = self._narrow(x.dtype, stride // STRIP, routes=top_k) if x.dtype in HALVES else None
+        plan = self._narrow(x.dtype, stride // STRIP, routes=top_k, one_token=True) if x.dtype in HALVES else None
         if plan is not None and plan.max_tokens and 0 < routes <= ROUTES_PER_EXPERT * experts:
             x, scales = self._operand(x, routes // routes_per_row)
             pointers = x.data_ptr(), address(scales), packed.data_ptr(), 0, y.data_ptr()
-            settings = 1, plan.stages(1), 0, 0.0, chosen.data_ptr(), routes_per_row
+            settings = 1, 0, 0.0, chosen.data_ptr(), routes_per_row
             launch(load(plan, self.device), routes * plan.programs, self.device, *pointers, *settings)
         elif routes:
             ranked, order = chosen.sort()
@@ -127,7 +128,7 @@ class CudaEngine:
     def _choose_runner(self, tokens: int, dtype: torch.dtype) -> Run | None:
         if dtype not in HALVES or tokens == 0:
             return None
-        plan = self._narrow(dtype, self.strips)
+        plan = self._narrow(dtype, self.strips, one_token=tokens == 1)
         if tokens <= plan.max_tokens * (1 if self.card.has_wgmma else MAX_PASSES):
             return self._narrow_runner(plan, tokens)
         if self.card.has_wgmma:
@@ -139,12 +140,12 @@ class CudaEngine:
     def _narrow_runner(self, plan: Narrow, tokens: int) -> Run:
         kernel, device, programs = load(plan, self.device), self.device, plan.programs
         counts = {start: min(plan.max_tokens, tokens - start) for start in range(0, tokens, plan.max_tokens)}
-        passes = [(start * plan.row_bytes, start * 2 * self.rows, n, plan.stages(n)) for start, n in counts.items()]
+        passes = [(start * plan.row_bytes, start * 2 * self.rows, n) for start, n in counts.items()]
 
         def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
-            for x_offset, y_offset, count, stages in passes:
+            for x_offset, y_offset, count in passes:
                 pointers = x.data_ptr() + x_offset, scales, packed.data_ptr(), bias, y.data_ptr() + y_offset
-                launch(kernel, programs, device, *pointers, count, stages, 0, 0.0, 0, 0)
+                launch(kernel, programs, device, *pointers, count, 0, 0.0, 0, 0)
 
         return run
 

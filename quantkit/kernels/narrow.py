@@ -1,8 +1,7 @@
 """The loop for up to eight tokens, on `mma.sync`. Its time is the time to read the weights.
 
-One program runs on each processor and takes an even share of the strips. Its warps form teams; a team splits one
-strip's columns and adds up through shared memory, so no sum leaves the processor. A program fills half of a
-processor, so that the next kernel is already there, with its first weights, when this one ends.
+One program runs on each processor, and they take turns at the strips. A program's warps form teams; a team splits one
+strip's columns and adds up through shared memory, so no sum leaves the processor.
 """
 
 import math
@@ -13,12 +12,16 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import epilogue, prologue, ptx, ring
+from quantkit.kernels import epilogue, one_token, prologue, ptx, ring
+from quantkit.kernels.decoders.exponents import ExponentDecoder
 from quantkit.kernels.launch import Card, build
 from quantkit.kernels.layout import GAIN_BYTES, Decoder, load_gains
 from quantkit.kernels.ptx import Registers, Value
 
-MAX_TOKENS, MIN_STAGES, MAX_STAGES = 8, 2, 8
+MAX_TOKENS = 8
+# Bytes of weights that an H100's processor asks for at a time, and of those before it asks for x. Fewer leave memory
+# idle. More only lengthen its queues, in which x and the steps that are needed first then wait.
+IN_FLIGHT, HEAD_START = 54_000, 30_000
 
 
 @dataclass(frozen=True)
@@ -34,40 +37,66 @@ class Narrow:
     gated: bool = False  # the weight has twice the strips, and y = silu(first half) * second half
     residual: bool = False  # y is added to
     routes: int = 0  # experts that a token goes through; each (token, expert) then has programs of its own
-    force: tuple = ()
+    one_token: bool = False  # and never more, which allows a shortcut
+    tune: tuple = ()
+
+    warps = 16
 
     @cached_property
     def programs(self) -> int:
         return min(self.strips, max(1, self.card.processors // max(1, self.routes)))
 
     @property
-    def warps(self) -> int:
-        return self.force[0] if self.force else 16
+    def defers_scales(self) -> bool:
+        return self.one_token and isinstance(self.decoder, ExponentDecoder)
 
-    @cached_property
+    @property
+    def is_short(self) -> bool:
+        """Whether the start weighs more than the loop, so that small steps are better."""
+        return self.strips * self.parts * self.records <= 8 * self.programs * self.warps
+
+    @property
     def unroll(self) -> int:
-        """Records in a step: two if they pair up and fit."""
-        if self.force:
-            return self.force[1]
-        free = self.kilobytes * 1024 - 2 * self.partials_bytes - (1 + self.norm) * self.pitch
-        fits = MIN_STAGES * self.warps * ring.slot_bytes(2 * self.decoder.record_bytes) <= free
-        return 2 if fits and self.records % 2 == 0 else 1
+        """Records in a step."""
+        if self.tune:
+            return self.tune[0]
+        fits = 2 * self.warps * self.decoder.record_bytes <= HEAD_START
+        return 2 if fits and self.records % 2 == 0 and not self.is_short else 1
+
+    @property
+    def cells(self) -> int:
+        return self.unroll * self.decoder.cells
 
     @property
     def steps(self) -> int:
         return self.records // self.unroll
 
+    @property
+    def stages(self) -> int:
+        return self.tune[1] if self.tune else max(2, round(IN_FLIGHT / (self.warps * self.step_bytes) - 0.4))
+
+    @property
+    def early_stages(self) -> int:
+        if self.tune:
+            return self.tune[2]
+        return 1 if self.is_short else max(1, min(self.stages - 1, round(HEAD_START / (self.warps * self.step_bytes))))
+
     @cached_property
     def teams(self) -> int:
-        """As many as leave the busiest warp least to do, where a team's adding up counts as half a step."""
+        """Few read longer runs of memory, but a second hides the first one's barriers, and a warp needs steps to do."""
+        if self.tune and self.tune[3]:
+            return self.tune[3]
+        teams, share = 1, math.ceil(self.strips / self.programs)
+        while self.warps > teams * self.steps or (
+            teams < min(share, self.warps) and (teams == 1 or 2 * self.warps > teams * self.steps)
+        ):
+            teams *= 2
+        return teams
 
-        def load(teams: int) -> float:
-            return self._rounds(teams) * (math.ceil(self.steps * teams / self.warps) + 0.5)
-
-        return min((teams for teams in (1, 2, 4, 8, 16) if teams <= self.warps <= teams * self.steps), key=load)
-
-    def _rounds(self, teams: int) -> int:
-        return math.ceil(self.strips / self.programs / teams)
+    @property
+    def hop(self) -> int:
+        """From one of a team's strips to its next."""
+        return self.teams * self.programs
 
     @property
     def members(self) -> int:
@@ -105,26 +134,29 @@ class Narrow:
         return self.warps * 32 * 16
 
     @property
-    def buffers(self) -> int:
-        """With two for the partial sums, a team needs one barrier a strip."""
-        return 1 if self.members == 1 or self._rounds(self.teams) * self.parts == 1 else 2
+    def rows_offset(self) -> int:
+        """Shared memory holds two buffers of partial sums, so that a strip needs one barrier, then zeros and the rings."""
+        return self.rings_offset + -(-self.warps * self.stages * self.slot_bytes // 128) * 128
+
+    @property
+    def rings_offset(self) -> int:
+        return 2 * self.partials_bytes + one_token.ZERO_BYTES
 
     @property
     def kilobytes(self) -> int:
-        """Half of a Hopper's shared memory, or the most that every other card allows."""
-        return 113 if self.card.has_wgmma else 99
+        """On Hopper more than half, or a kernel that starts early would put two programs on some processors."""
+        if self.routes:
+            return min(99, math.ceil((self.rows_offset + self.pitch) / 1024))
+        return 200 if self.card.has_wgmma else 99
 
-    def stages(self, tokens: int) -> int:
-        """The rings get the shared memory that x leaves."""
-        free = self.kilobytes * 1024 - self.buffers * self.partials_bytes - (tokens + self.norm) * self.pitch
-        return min(MAX_STAGES, free // (self.warps * self.slot_bytes))
-
-    @cached_property
+    @property
     def max_tokens(self) -> int:
-        return sum(self.stages(tokens) >= MIN_STAGES for tokens in range(1, MAX_TOKENS + 1))
+        """x takes a row for each, and a norm's gains one more."""
+        rows = (self.kilobytes * 1024 - self.rows_offset) // self.pitch - self.norm
+        return max(0, min(1 if self.one_token else MAX_TOKENS, rows))
 
     def compile(self) -> Any:
-        return build(narrow, self, self.card, self.warps, registers=2**16 // (2 * 32 * self.warps))
+        return build(narrow, self, self.card, self.warps, registers=64 if self.routes else 80)
 
 
 @gluon.jit
@@ -133,23 +165,23 @@ def _strip_address(plan: gl.constexpr, weight: Value, strip: Value, part: Value)
 
 
 @gluon.jit
-def _request(plan: gl.constexpr, slot: Value, weight: Value, place: Registers, end: Value, lane: Value) -> Registers:
+def _request(plan: gl.constexpr, slot: Value, weight: Value, place: Registers, lane: Value) -> Registers:
     """Ask for the step at `place`, a (strip, part, step), and return the warp's next one."""
     strip, part, step = place
     source = _strip_address(plan, weight, strip, part) + (GAIN_BYTES + step * plan.step_bytes)
-    ring.request(plan, slot, source, lane, strip < end)
+    ring.request(plan, slot, source, lane, strip < plan.strips)
     wraps = step + plan.members >= plan.steps
     step = gl.where(wraps, step & (plan.members - 1), step + plan.members)
     if plan.gated:
         part ^= wraps.to(gl.int32)
         wraps &= part == 0
-    return gl.where(wraps, strip + plan.teams, strip), part, step
+    return gl.where(wraps, strip + plan.hop, strip), part, step
 
 
 @gluon.jit
 def _multiply(plan: gl.constexpr, sums: Registers, records: Registers, fragment: Value) -> Registers:
     decoder: gl.constexpr = plan.decoder
-    for cell in gl.static_range(plan.unroll * decoder.cells):
+    for cell in gl.static_range(plan.cells):
         a = decoder.decode(decoder, records[cell // decoder.cells], cell % decoder.cells, plan.half)
         b = ptx.load_matrices(fragment + 128 * cell) + ptx.load_matrices(fragment + 128 * cell + 64)
         for i in gl.static_range(4):
@@ -180,7 +212,6 @@ def narrow(
     bias: gl.int64,
     y: gl.int64,
     tokens: gl.int32,
-    stages: gl.int32,
     norm: gl.int64,
     epsilon: gl.float32,
     experts: gl.int64,
@@ -199,31 +230,33 @@ def narrow(
         )
         row = route // routes_per_row
         x, token_scales, y = x + row * plan.row_bytes, token_scales + 4 * row, y + route * Y_BYTES
-    first, end = program * plan.strips // plan.programs + team, (program + 1) * plan.strips // plan.programs
 
-    # Shared memory: the partial sums, a row for each token and for the norm's gains, and the rings.
-    memory = ptx.shared_memory(plan.kilobytes)
-    rows = memory + plan.buffers * plan.partials_bytes
-    ends = ring.create(plan, rows + (tokens + plan.norm) * plan.pitch, stages, warp, lane)
+    first, memory = program + team * plan.programs, ptx.shared_memory(plan.kilobytes)
+    zeros, rows = memory + 2 * plan.partials_bytes, memory + plan.rows_offset
+    ends = ring.create(plan, memory + plan.rings_offset, warp, lane)
     ahead = (first, 0 * first, member)
-    for slot in range(ends[0], ends[1] + 1, plan.slot_bytes):
-        ahead = _request(plan, slot, weight, ahead, end, lane)
+    for stage in gl.static_range(plan.early_stages):  # weights do not depend on the kernel before
+        ahead = _request(plan, ends[0] + stage * plan.slot_bytes, weight, ahead, lane)
     if plan.norm:
         prologue.copy_row(plan, rows + tokens * plan.pitch, norm)
-
     ptx.wait_for_previous_kernel(plan.card.overlaps)
-    for token in range(tokens):
+    for token in range(1 if plan.one_token else tokens):
         prologue.copy_row(plan, rows + token * plan.pitch, x + token * plan.row_bytes)
+    for stage in gl.static_range(plan.early_stages, plan.stages):
+        ahead = _request(plan, ends[0] + stage * plan.slot_bytes, weight, ahead, lane)
     ptx.wait_for_copies()
     if plan.norm:
-        prologue.normalise(plan, rows, rows + tokens * plan.pitch, memory, tokens, epsilon)
+        prologue.normalise(plan, rows, rows + tokens * plan.pitch, memory, 1 if plan.one_token else tokens, epsilon)
+    if plan.defers_scales:
+        one_token.prepare(plan, rows, zeros)
+        fragment = one_token.fragments(plan, rows, zeros, lane)
+    else:  # a lane points ldmatrix at eight columns of one token, and absent tokens repeat the last one
+        fragment = rows + gl.minimum(lane & 7, tokens - 1) * plan.pitch + (lane >> 3) * 16
     ptx.sync_threads(0, 32 * plan.warps)
 
-    # A lane points ldmatrix at eight columns of one token. Absent tokens repeat the last one.
-    fragment = rows + gl.minimum(lane & 7, tokens - 1) * plan.pitch + (lane >> 3) * 16
     partials, leads = 512 * plan.members * team + 16 * lane, member == team % plan.members
     slot, phase, token = ends[0], 0, 2 * (lane & 3)
-    for strip in range(first, end, plan.teams):
+    for strip in range(first, plan.strips, plan.hop):
         # All that the end of a strip needs is asked for at its start.
         out = y + (token * Y_BYTES + 32 * strip + (lane >> 2) * 4)
         factors = epilogue.load_token_scales(plan, token_scales, token, tokens)
@@ -235,12 +268,19 @@ def narrow(
             shift = epilogue.load_bias(bias, strip + part * plan.strips, lane)
             sums = ptx.zeros(4, plan.decoder.operand)
             for step in range(member, plan.steps, plan.members):
-                records = ring.take(plan, slot, phase, lane, plan.unroll)
-                ahead = _request(plan, slot, weight, ahead, end, lane)
+                records = ring.take(plan, slot, phase, lane)
+                if plan.defers_scales:
+                    scales = one_token.load_scales(plan, slot + ring.BARRIER_BYTES, lane)
+                ring.release(plan, slot, phase)
+                ahead = _request(plan, slot, weight, ahead, lane)
                 slot, phase = ring.advance(slot, phase, ends, plan.slot_bytes)
-                sums = _multiply(plan, sums, records, fragment + step * (plan.row_bytes // plan.steps))
-            total = _add_up(plan, epilogue.as_floats(sums), memory + partials, team, member, leads)
-            partials ^= (plan.buffers - 1) * plan.partials_bytes
+                if plan.defers_scales:
+                    sums = one_token.multiply(plan, sums, records, scales, fragment, step * (128 * plan.cells))
+                else:
+                    sums = _multiply(plan, sums, records, fragment + step * (128 * plan.cells))
+            total = one_token.gather(plan, sums) if plan.defers_scales else epilogue.as_floats(sums)
+            total = _add_up(plan, total, memory + partials, team, member, leads)
+            partials ^= plan.partials_bytes
             results += epilogue.outputs(total, gains, factors, shift, plan.half)
         for i in gl.static_range(2):
             pair = epilogue.silu_times(results[i], results[2 + i], plan.half) if plan.gated else results[i]

@@ -16,15 +16,12 @@ def copy_row(plan: gl.constexpr, destination: Value, source: Value) -> None:
 
 @gluon.jit
 def normalise(plan: gl.constexpr, rows: Value, gains: Value, scratch: Value, tokens: Value, epsilon: Value) -> None:
-    """RMS norm in place, rounded where transformers rounds it."""
+    """RMS norm in place."""
     warp, lane = ptx.warp_and_lane()
     for token in range(tokens):
         squares = 0.0
         for at in range(16 * ptx.thread(), plan.row_bytes, 512 * plan.warps):
-            words = ptx.load("shared", rows + token * plan.pitch + at, 4)
-            for i in gl.static_range(4):
-                a, b = ptx.from_pair(words[i], plan.half)
-                squares += a * a + b * b
+            squares += ptx.sum_of_squares(ptx.load("shared", rows + token * plan.pitch + at, 4), plan.half)
         for i in gl.static_range(5):
             squares += ptx.from_lane_xor(squares, 1 << i)
         ptx.store("shared", scratch + 4 * (token * plan.warps + warp), (squares,), when=lane == 0)
@@ -37,8 +34,4 @@ def normalise(plan: gl.constexpr, rows: Value, gains: Value, scratch: Value, tok
         factor = gl.rsqrt(squares * (2 / plan.row_bytes) + epsilon)
         for at in range(16 * ptx.thread(), plan.row_bytes, 512 * plan.warps):
             words, gain = ptx.load("shared", rows + token * plan.pitch + at, 4), ptx.load("shared", gains + at, 4)
-            scaled = ()
-            for i in gl.static_range(4):
-                a, b = ptx.from_pair(words[i], plan.half)
-                scaled += (ptx.mul2(ptx.to_pair(a * factor, b * factor, plan.half), gain[i], plan.half),)
-            ptx.store("shared", rows + token * plan.pitch + at, scaled)
+            ptx.store("shared", rows + token * plan.pitch + at, ptx.rescale(words, factor, gain, plan.half))

@@ -90,6 +90,7 @@ def _half_instruction(text: str, returns: Any) -> Any:
 
 thread = _instruction("mov.u32 $0, %tid.x;", I32, pure=True)
 from_first_lane = _instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", I32)
+from_lane = _instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", F32)
 from_lane_xor = _instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", F32)
 _elect = _instruction("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", I32)
 sync_warp = _instruction("bar.warp.sync -1;")
@@ -115,6 +116,7 @@ def one_lane() -> Value:
 permute = _instruction("prmt.b32 $0, $1, $2, $3;", U32, pure=True)  # each selector nibble picks one of eight bytes
 mask_xor = _instruction("lop3.b32 $0, $1, $2, $3, 0x6A;", U32, pure=True)  # a & b ^ c
 subtract = _instruction("sub.u32 $0, $1, $2;", U32, pure=True)  # opaque, so it is not rewritten as a mask
+multiply_add = _instruction("mad.lo.s32 $0, $1, $2, $3;", I32, pure=True)  # likewise, not as a select
 low_twice = _instruction("{ .reg .b16 l, h; mov.b32 {l, h}, $1; mov.b32 $0, {l, l}; }", U32, pure=True)
 high_twice = _instruction("{ .reg .b16 l, h; mov.b32 {l, h}, $1; mov.b32 $0, {h, h}; }", U32, pure=True)
 fma2 = _half_instruction("fma.rn.HALFx2 $0, $1, $2, $3;", U32)
@@ -148,6 +150,25 @@ def from_pair(emit: Emit, pair: Value, half: str) -> Registers:
     )
 
 
+@gluon.jit
+def sum_of_squares(pairs: Registers, HALF: gl.constexpr) -> Value:
+    total = 0.0
+    for i in gl.static_range(len(pairs)):
+        a, b = from_pair(pairs[i], HALF)
+        total += a * a + b * b
+    return total
+
+
+@gluon.jit
+def rescale(pairs: Registers, factor: Value, gains: Registers, HALF: gl.constexpr) -> Registers:
+    """`round(x * factor) * gain`: the end of an RMS norm, rounded where transformers rounds it."""
+    result = ()
+    for i in gl.static_range(len(pairs)):
+        a, b = from_pair(pairs[i], HALF)
+        result += (mul2(to_pair(a * factor, b * factor, HALF), gains[i], HALF),)
+    return result
+
+
 # Memory
 
 
@@ -162,6 +183,7 @@ def store(emit: Emit, space: str, address: Value, words: Registers, when: Value 
     emit(f"st.{space}{_vector(len(words))} [$0], {_list(1, len(words))};", [address, *words], when=when)
 
 
+load_byte = _instruction("ld.global.u8 $0, [$1];", I32)
 load_matrices = _instruction("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", (U32,) * 4)
 copy_16_bytes = _instruction("cp.async.cg.shared.global [$0], [$1], 16;")
 wait_for_copies = _instruction("cp.async.wait_all;")
@@ -184,6 +206,7 @@ def shared_memory(KILOBYTES: gl.constexpr) -> Value:
 
 init_barrier = _instruction("mbarrier.init.shared.b64 [$0], $1;")  # barrier, arrivals a phase
 fence_copies = _instruction("fence.proxy.async.shared::cta;")  # later copies follow this thread's reads and writes
+arrive = _instruction("mbarrier.arrive.shared.b64 _, [$0];")
 expect_bytes = _instruction("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;")
 arrive_after_copies = _instruction("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];")
 copy_bytes = _instruction(  # destination, source, bytes, barrier

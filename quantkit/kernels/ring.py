@@ -1,6 +1,6 @@
 """A warp's private ring of weights in shared memory.
 
-A slot is a barrier and then the bytes of one step. The warp waits for a slot, takes its words into registers and at
+A slot is two barriers, full and read, and a step's bytes. The warp waits for a slot, takes its words into registers and at
 once asks for the step that is a ring's length ahead, so weights stream with no barrier between warps.
 """
 
@@ -19,14 +19,15 @@ def slot_bytes(step_bytes: int) -> int:
 
 
 @gluon.jit
-def create(plan: gl.constexpr, memory: Value, stages: Value, warp: Value, lane: Value) -> Registers:
+def create(plan: gl.constexpr, memory: Value, warp: Value, lane: Value) -> Registers:
     """This warp's (first slot, last slot)."""
-    first = memory + warp * stages * plan.slot_bytes
-    ptx.init_barrier(first + lane * plan.slot_bytes, 1 if plan.card.overlaps else 32, when=lane < stages)
+    first = memory + warp * plan.stages * plan.slot_bytes
+    ptx.init_barrier(first + lane * plan.slot_bytes, 1 if plan.card.overlaps else 32, when=lane < plan.stages)
     if plan.card.overlaps:
+        ptx.init_barrier(first + lane * plan.slot_bytes + 8, 1, when=lane < plan.stages)
         ptx.fence_copies()
     ptx.sync_warp()
-    return first, first + (stages - 1) * plan.slot_bytes
+    return first, first + (plan.stages - 1) * plan.slot_bytes
 
 
 @gluon.jit
@@ -44,18 +45,27 @@ def request(plan: gl.constexpr, slot: Value, source: Value, lane: Value, when: V
 
 
 @gluon.jit
-def take(plan: gl.constexpr, slot: Value, phase: Value, lane: Value, RECORDS: gl.constexpr) -> Registers:
-    """A lane's words of each record in the slot, which may then be refilled."""
+def take(plan: gl.constexpr, slot: Value, phase: Value, lane: Value) -> Registers:
+    """A lane's words of each record in the slot."""
     ptx.wait_for_phase(slot, phase, plan.card.overlaps)
     records = ()
-    for record in gl.static_range(RECORDS):
+    for record in gl.static_range(plan.unroll):
         records += (
             load_record(plan.decoder, "shared", slot + BARRIER_BYTES + record * plan.decoder.record_bytes, lane),
         )
-    if plan.card.overlaps:
-        ptx.fence_copies()
-    ptx.sync_warp()
     return records
+
+
+@gluon.jit
+def release(plan: gl.constexpr, slot: Value, phase: Value) -> None:
+    """Call this between reading a slot and refilling it, or the copy can overtake reads that wait behind an MMA's.
+
+    A fence would do, but it also waits for every load from global memory.
+    """
+    ptx.sync_warp()
+    if plan.card.overlaps:
+        ptx.arrive(slot + 8, when=ptx.one_lane())
+        ptx.wait_for_phase(slot + 8, phase)
 
 
 @gluon.jit

@@ -4,11 +4,23 @@ import functools
 import itertools
 
 import torch
+from triton.experimental import gluon
 
+from quantkit.kernels import ptx
 from quantkit.kernels.launch import current_stream
+from quantkit.kernels.ptx import Value
 
 STREAMS = 128  # torch hands out fewer
-COUNTERS = 2048  # for one launch
+COUNTERS = 4096  # for one launch
+
+
+@gluon.jit
+def is_last(counter: Value, count: Value) -> Value:
+    """Whether this is the last of `count` warps to get here. If so, it sees all that they stored before."""
+    ptx.sync_warp()
+    last = ptx.from_first_lane(ptx.count_in_global(counter, count - 1, when=ptx.thread() & 31 == 0)) == count - 1
+    ptx.sync_warp()
+    return last
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """How the wide loop covers a product: the tile and the split that a small cost model finds fastest."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,9 +9,9 @@ from quantkit.kernels.launch import Card
 from quantkit.kernels.layout import Decoder
 from quantkit.kernels.wide import Wide
 
-# Microseconds on an H100 for one program to multiply one cell, by the tokens in its tile.
-CELL_TIME = {16: 0.19, 32: 0.21, 64: 0.27, 128: 0.39, 192: 0.5, 256: 0.61}
-SHARED_SLOWDOWN = 1.8  # for two programs on one processor
+# Microseconds on an H100 for a processor to multiply one cell of eight strips, by the tokens in the tile.
+CELL_TIME = {16: 0.165, 32: 0.18, 64: 0.225, 128: 0.37, 192: 0.45, 256: 0.61}
+CROWDING = {4: 1.45, 8: 1.15, 16: 1.0}  # by the warps on the processor: a few do not hide each other's waits
 MAX_SPLITS = 16
 
 
@@ -24,8 +25,7 @@ class Tiling:
 
     @property
     def programs(self) -> int:
-        """At least one a processor. An empty one would be handed two programs of the next kernel."""
-        return max(self.whole + self.cut * self.splits, self.plan.card.processors)
+        return self.whole + self.cut * self.splits
 
     @property
     def scratch_floats(self) -> int:
@@ -36,11 +36,12 @@ class Tiling:
         plan, processors = self.plan, self.plan.card.processors
 
         def waves(programs: int, steps: int) -> float:
-            pairs, single = divmod(math.ceil(programs / processors), plan.residents)
-            each = steps * plan.cells * CELL_TIME[plan.tokens] + 1 + plan.tokens / 128  # and to start and to store
-            return each * (pairs * (SHARED_SLOWDOWN if plan.residents > 1 else 1) + single)
+            # Programs that start early take whichever places are free, so those that can share a processor will.
+            crowding = CROWDING[plan.warps * plan.residents] if plan.tokens < 192 else 1
+            each = steps * plan.cells * CELL_TIME[plan.tokens] * plan.warps * plan.residents / 8 * crowding
+            return math.ceil(programs / (processors * plan.residents)) * (each + 1.5 + plan.tokens / 128)
 
-        adding = 1 + plan.tokens / 128 * (self.splits + (self.splits > 2)) if self.cut else 0
+        adding = 1 + plan.tokens * plan.warps / 1024 * (self.splits if self.splits > 2 else 1.5) if self.cut else 0
         return (
             waves(self.whole, self.steps) + waves(self.cut * self.splits, math.ceil(self.steps / self.splits)) + adding
         )
@@ -51,12 +52,15 @@ def choose_tiling(decoder: Decoder, half: str, card: Card, strips: int, records:
 
 
 def tilings(decoder: Decoder, half: str, card: Card, strips: int, records: int, tokens: int) -> Iterator[Tiling]:
-    for size in CELL_TIME:
-        plan = Wide(decoder, half, card, size, unroll=2)
-        if records % 2 or plan.x_stages < 4 or plan.stages < 3 or (size > 32 and plan.cells > 2):
-            plan = Wide(decoder, half, card, size, unroll=1)
-        steps, tiles = records // plan.unroll, math.ceil(strips / plan.warps) * math.ceil(tokens / size)
+    for size, warps in itertools.product(CELL_TIME, (4, 8, 16)):
+        plan = Wide(decoder, half, card, size, 2, warps)
+        if records % 2 or plan.x_stages < 4 or plan.stages < 2 or plan.step_bytes > 2200:
+            plan = Wide(decoder, half, card, size, 1, warps)
+        if not (plan.x_stages >= 3 - (size == 256) and size * warps <= 2048 and (warps > 4 or size <= 128)):
+            continue
+        steps, tiles = records // plan.unroll, math.ceil(strips / warps) * math.ceil(tokens / size)
         yield Tiling(plan, steps, tiles, 0, 1)
-        if cut := tiles % card.processors:  # the last wave has room to spare
-            for splits in range(2, min(MAX_SPLITS, steps, plan.residents * card.processors // cut) + 1):
+        places = card.processors * plan.residents
+        if cut := tiles % places:  # the last wave has room to spare
+            for splits in range(2, min(MAX_SPLITS, steps, places // cut) + 1):
                 yield Tiling(plan, steps, tiles - cut, cut, splits)

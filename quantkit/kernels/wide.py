@@ -1,6 +1,6 @@
 """The loop for many tokens, on Hopper's `wgmma`.
 
-A program owns a tile of eight strips by up to 256 tokens. Each warp decodes its own strip into the registers of the
+A program owns a tile of 4 to 16 strips by up to 256 tokens. Each warp decodes its own strip into the registers of the
 MMA's left operand, while x streams through a ring that the warps share. Tiles that would leave processors idle are
 split along the columns, and the last warp to finish a strip adds its parts in order.
 """
@@ -11,7 +11,7 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import epilogue, ptx, ring
+from quantkit.kernels import epilogue, ptx, ring, scratch
 from quantkit.kernels.launch import Card, build
 from quantkit.kernels.layout import CELL, GAIN_BYTES, Decoder, load_gains
 from quantkit.kernels.ptx import Registers, Value
@@ -26,13 +26,12 @@ class Wide:
     card: Card
     tokens: int  # in a tile
     unroll: int  # records in a step
-    warps: int = 8
-    force_residents: int = 0
+    warps: int  # and strips in a tile
 
     @property
     def residents(self) -> int:
         """Programs that fit on a processor."""
-        return self.force_residents or (2 if self.tokens <= 64 else 1)
+        return 2 if self.warps * max(self.tokens, 64) <= 512 else 1
 
     @property
     def kilobytes(self) -> int:
@@ -50,6 +49,14 @@ class Wide:
     def cells(self) -> int:
         """In a step."""
         return self.unroll * self.decoder.cells
+
+    @property
+    def overlaps_steps(self) -> bool:
+        """Whether a step's last MMA may run on into the next step, as the others do into the next cell's decoding.
+
+        ptxas follows that for two cells only, and not if the next step loads straight into the MMA's registers.
+        """
+        return self.cells == 2 and self.decoder.operand is None
 
     @property
     def box_tokens(self) -> int:
@@ -71,9 +78,9 @@ class Wide:
 
     @property
     def stages(self) -> int:
-        """The weights' rings get the shared memory that x leaves."""
+        """Of the weights' rings. A deeper queue than keeps memory busy only delays the steps that are needed now."""
         free = self.kilobytes * 1024 - self.x_stages * (self.x_step_bytes + 16)
-        return min(8, free // (self.warps * self.slot_bytes))
+        return min(2 if self.cells >= 4 else 3, free // (self.warps * self.slot_bytes))
 
     def compile(self) -> Any:
         descriptor = f"tensordesc<fp16[{self.box_tokens}, {CELL}],{X_LAYOUT!r}>"  # copies ignore the type
@@ -125,15 +132,13 @@ def _load_part(parts: Value, part: Value, COUNT: gl.constexpr, when: Value) -> R
 
 
 @gluon.jit
-def _add_parts(sums: Registers, parts: Value, counter: Value, part: Value, splits: Value, lane: Value) -> Registers:
+def _add_parts(sums: Registers, parts: Value, counter: Value, part: Value, splits: Value) -> Registers:
     """Whether this warp was the last to finish its strip and, if so, the total."""
     COUNT: gl.constexpr = len(sums)
     TOGETHER: gl.constexpr = max(1, 32 // COUNT)  # parts in flight
     for i in gl.static_range(0, COUNT, 4):
         ptx.store("global.cg", parts + 128 * (part * COUNT + i), sums[i : i + 4])
-    ptx.sync_warp()
-    last = ptx.from_first_lane(ptx.count_in_global(counter, splits - 1, when=lane == 0)) == splits - 1
-    ptx.sync_warp()
+    last = scratch.is_last(counter, splits)
     if last:
         if splits == 2:  # two add up the same in either order
             sums = epilogue.add(sums, _load_part(parts, 1 - part, COUNT, last))
@@ -160,7 +165,7 @@ def wide(
     steps: gl.int32,
     whole: gl.int32,
     splits: gl.int32,
-    scratch: gl.int64,
+    parts: gl.int64,
     counters: gl.int64,
     plan: gl.constexpr,
 ) -> None:
@@ -176,18 +181,13 @@ def wide(
     begin, end = part * steps // splits, (part + 1) * steps // splits
     across = (strips + plan.warps - 1) // plan.warps
     strip, token = tile % across * plan.warps + warp, tile // across * plan.tokens
-    if token >= tokens:  # a program that only holds its processor's place
-        ptx.wait_for_previous_kernel(True)
-        return
 
     memory = ptx.shared_memory(plan.kilobytes)
-    ends = ring.create(plan, _x_barrier(plan, memory, plan.x_stages), plan.stages, warp, lane)
+    ends = ring.create(plan, _x_barrier(plan, memory, plan.x_stages), warp, lane)
     # A warp past the last strip repeats it, since wgmma needs all four.
     weight += gl.minimum(strip, strips - 1).to(gl.int64) * (GAIN_BYTES + steps * plan.step_bytes)
     ahead = weight + (GAIN_BYTES + begin * plan.step_bytes)
-    for stage in range(plan.stages):
-        ring.request(plan, ends[0] + stage * plan.slot_bytes, ahead, lane, begin + stage < end)
-        ahead += plan.step_bytes
+    ring.request(plan, ends[0], ahead, lane, begin < end)
     gains = load_gains(decoder, weight, lane)
     if ptx.thread() < plan.x_stages:
         ptx.prefetch_tensor_map(ptx.tensor_map("wide"))
@@ -199,19 +199,24 @@ def wide(
     ptx.wait_for_previous_kernel(True)
     if warp < gl.minimum(plan.x_stages, end - begin):
         _request_x(plan, memory, warp, begin + warp, token)
+    for stage in gl.static_range(1, plan.stages):  # only now, or x would queue behind them
+        ring.request(
+            plan, ends[0] + stage * plan.slot_bytes, ahead + stage * plan.step_bytes, lane, begin + stage < end
+        )
+    ahead += plan.stages * plan.step_bytes
     shift = epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane)
     sums = ptx.pin(ptx.zeros(plan.tokens // 2, decoder.operand))
     slot, phase, x_slot, x_phase, previous, left = ends[0], 0, 0, 0, -1, end - begin
     while left > 0:
-        records = ring.take(plan, slot, phase, lane, plan.unroll)
+        records = ring.take(plan, slot, phase, lane)
+        ring.release(plan, slot, phase)
         ring.request(plan, slot, ahead, lane, left > plan.stages)
         for cell in gl.static_range(plan.cells):
             a = ptx.pin(decoder.decode(decoder, records[cell // decoder.cells], cell % decoder.cells, plan.half))
             if cell == 0:
                 ptx.wait_for_phase(_x_barrier(plan, memory, x_slot), x_phase)
             sums = _multiply(plan, sums, a, memory + x_slot * plan.x_step_bytes + cell * plan.x_cell_bytes)
-            # The next cell decodes while this one multiplies. ptxas follows that round the loop for two cells only.
-            ptx.wait_for_wgmmas(1 if cell < plan.cells - 1 or plan.cells == 2 else 0)
+            ptx.wait_for_wgmmas(1 if cell < plan.cells - 1 or plan.overlaps_steps else 0)
             if cell == 0 and (previous >= 0) & (left >= plan.x_stages):
                 _release_x(plan, memory, previous, end - left - 1 + plan.x_stages, token, lane)
         previous, left, ahead = x_slot, left - 1, ahead + plan.step_bytes
@@ -222,8 +227,8 @@ def wide(
     finishes, total = strip < strips, epilogue.as_floats(ptx.pin(sums))
     if finishes & (splits > 1):
         index = (tile - whole) * plan.warps + warp
-        parts = scratch + (index * splits * (64 * plan.tokens) + 16 * lane)
-        finishes, total = _add_parts(total, parts, counters + 4 * index, part, splits, lane)
+        parts += index * splits * (64 * plan.tokens) + 16 * lane
+        finishes, total = _add_parts(total, parts, counters + 4 * index, part, splits)
     if finishes:
         token += 2 * (lane & 3)
         out = y + (token.to(gl.int64) * strips + strip) * 32 + (lane >> 2) * 4

@@ -11,11 +11,10 @@ from quantkit.formats import QuantWeight, Shape
 from quantkit.formats.lut3 import LEVELS, ROWS
 from quantkit.formats.packing import pack_bits, pad, unpack_bits
 from quantkit.kernels import ptx
-from quantkit.kernels.decoders import exponents, tables
-from quantkit.kernels.layout import STRIP, Decoder, Field
+from quantkit.kernels.decoders import tables
+from quantkit.kernels.decoders.exponents import ExponentDecoder
+from quantkit.kernels.layout import STRIP, Field
 from quantkit.kernels.ptx import Registers, Value
-
-E4M3_BIAS = 7
 
 
 @gluon.jit
@@ -33,7 +32,6 @@ def _tables(book: Value, HALF: gl.constexpr) -> Registers:
 @gluon.jit
 def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
     a, b, c = words[3 * CELL : 3 * CELL + 3]
-    scales = exponents.decode(words[3 * self.cells + CELL], HALF)
     low0, high0 = _tables(words[4 * self.cells + 2 * CELL], HALF)
     low1, high1 = _tables(words[4 * self.cells + 2 * CELL + 1], HALF)
 
@@ -45,15 +43,14 @@ def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.c
     pairs = ()
     for i in gl.static_range(8):
         four = tables.four_of(indices[i // 2], i % 2)
-        pairs += tables.scaled_pairs(
-            ptx.permute(low0, low1, four), ptx.permute(high0, high1, four), scales[i // 4], HALF
-        )
+        pairs += tables.to_pairs(ptx.permute(low0, low1, four), ptx.permute(high0, high1, four))
     return pairs
 
 
 @dataclass(frozen=True)
-class Lut3Decoder(Decoder):
-    decode = _decode
+class Lut3Decoder(ExponentDecoder):
+    decode_unscaled = _decode
+    bias = 7
 
     @property
     def fields(self) -> tuple[Field, ...]:
@@ -62,7 +59,7 @@ class Lut3Decoder(Decoder):
     def split(self, weight: QuantWeight) -> tuple[Tensor, list[Tensor]]:
         codes = self.codes_to_lanes(weight.codes).unflatten(3, (-1, 4, 8))  # cell, word, nibble
         nibbles = codes[..., :3, :] | ((codes[..., 3:, :] >> _bit_numbers(codes)) & 1) << 3
-        gains, scales = exponents.split(self, weight.params["scale"], weight.shape, E4M3_BIAS)
+        gains, scales = self.split_exponents(weight)
         book = weight.params["codebook"].view(torch.uint8)
         book = pad((book & 0x80 | (book & 0x0F) << 3 | (book >> 4) & 0x07).flatten(1), STRIP // ROWS, 1)
         book = book.view(len(codes), STRIP // ROWS, -1, self.cells * LEVELS).transpose(1, 2)
@@ -74,7 +71,7 @@ class Lut3Decoder(Decoder):
         codes = self.codes_from_lanes(torch.cat([nibbles & 7, last], 4), shape)
         book = fields[2].view(torch.uint8).transpose(1, 2).reshape(len(nibbles) * STRIP // ROWS, -1, LEVELS)
         book = (book & 0x80 | (book >> 3) & 0x0F | (book & 0x07) << 4)[: -(-shape[0] // ROWS)]
-        scale = exponents.join(self, gains, fields[1], shape, E4M3_BIAS)
+        scale = self.join_exponents(gains, fields[1], shape)
         return QuantWeight(self.format, codes, {"codebook": book.view(torch.float8_e4m3fn), "scale": scale})
 
 

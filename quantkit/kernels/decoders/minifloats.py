@@ -12,7 +12,8 @@ from triton.experimental.gluon import language as gl
 
 from quantkit.formats import QuantWeight, Shape
 from quantkit.kernels import ptx
-from quantkit.kernels.decoders import exponents
+from quantkit.kernels.decoders import scales
+from quantkit.kernels.decoders.exponents import ExponentDecoder
 from quantkit.kernels.layout import Decoder, Field
 from quantkit.kernels.ptx import Registers, Value
 
@@ -34,21 +35,16 @@ def _times_power(pair: Value, BF16: gl.constexpr, F16: gl.constexpr, HALF: gl.co
 
 
 @gluon.jit
-def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
-    scales = self.decode_scales(words[self.bits * self.cells :], CELL, HALF)
+def _decode_unscaled(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
     pairs = ()
     for i in gl.static_range(16):
-        scale = scales[i * len(scales) // 16]
-        pair = _widen(words, 16 * CELL + i, self.bits, HALF)
-        pairs += (ptx.mul2(pair, ptx.high_twice(scale) if i % 2 else ptx.low_twice(scale), HALF),)
+        pairs += (_widen(words, 16 * CELL + i, self.bits, HALF),)
     return pairs
 
 
 @dataclass(frozen=True)
 class MinifloatDecoder(Decoder):
-    """A subclass adds the scales. Its `decode_scales` gives, for each block of a cell, the pair of the rows' scales."""
-
-    decode = _decode
+    """The codes' field. A subclass adds the scales."""
 
     @property
     def bits(self) -> int:
@@ -63,14 +59,9 @@ class MinifloatDecoder(Decoder):
         )
 
 
-@gluon.jit
-def _mx_scales(words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
-    return exponents.decode(words[CELL], HALF)
-
-
 @dataclass(frozen=True)
-class MxDecoder(MinifloatDecoder):
-    decode_scales = _mx_scales
+class MxDecoder(MinifloatDecoder, ExponentDecoder):
+    decode_unscaled = _decode_unscaled
 
     @property
     def fields(self) -> tuple[Field, ...]:
@@ -81,25 +72,24 @@ class MxDecoder(MinifloatDecoder):
         return 2 ** (self.bits // 2 - 1) - 1
 
     def split(self, weight: QuantWeight) -> tuple[Tensor, list[Tensor]]:
-        gains, scale = exponents.split(self, weight.params["scale"], weight.shape, self.bias)
+        gains, scale = self.split_exponents(weight)
         return gains, [self._split_codes(weight), scale]
 
     def join(self, gains: Tensor, fields: list[Tensor], shape: Shape) -> QuantWeight:
-        return self._weight(fields, shape, scale=exponents.join(self, gains, fields[1], shape, self.bias))
+        return self._weight(fields, shape, scale=self.join_exponents(gains, fields[1], shape))
 
 
 @gluon.jit
-def _nvfp4_scales(words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
-    """Raised as far as either type allows, which leaves the weights 2**8 too small."""
-    scales = ()
-    for block in gl.static_range(4):
-        scales += (_times_power(_times_power(_widen(words, 4 * CELL + block, 8, HALF), 120, 8, HALF), 118, 6, HALF),)
-    return scales
+def _decode_nvfp4(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
+    """The scales are raised as far as either type allows, which leaves the weights 2**8 too small."""
+    blocks = [_widen(words[4 * self.cells :], 4 * CELL + block, 8, HALF) for block in (0, 1, 2, 3)]
+    blocks = [_times_power(_times_power(scale, 120, 8, HALF), 118, 6, HALF) for scale in blocks]
+    return scales.apply(_decode_unscaled(self, words, CELL, HALF), blocks, HALF)
 
 
 @dataclass(frozen=True)
 class Nvfp4Decoder(MinifloatDecoder):
-    decode_scales = _nvfp4_scales
+    decode = _decode_nvfp4
     gain_divides = True  # a stored reciprocal would not give the same float back
 
     @property
@@ -118,15 +108,15 @@ class Nvfp4Decoder(MinifloatDecoder):
 
 
 @gluon.jit
-def _no_scales(words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
-    return (gl.to_tensor(0x7B807B80 if HALF == "bf16" else 0x5C005C00),)  # 2**120 or 2**8
+def _decode_fp8(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
+    return [_times_power(pair, 120, 8, HALF) for pair in _decode_unscaled(self, words, CELL, HALF)]
 
 
 @dataclass(frozen=True)
 class Fp8Decoder(MinifloatDecoder):
     """For cards without FP8 `wgmma`. The row's scale is its gain."""
 
-    decode_scales = _no_scales
+    decode = _decode_fp8
 
     @property
     def fields(self) -> tuple[Field, ...]:

@@ -1,4 +1,4 @@
-"""nf4 in registers: a code's low three bits pick from two tables of eight, and its top bit picks between the results."""
+"""nf4 in registers: a code's low three bits pick from two tables, and its top bit picks between the results."""
 
 from dataclasses import dataclass
 
@@ -30,8 +30,8 @@ def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.c
         codes = words[4 * CELL + i // 2]
         within = tables.four_of(codes & 0x77777777, i % 2)
         between = tables.four_of(ptx.mask_xor(codes >> 1, 0x44444444, 0x32103210), i % 2)
-        pairs += tables.scaled_pairs(_look_up(low, within, between), _look_up(high, within, between), scale, HALF)
-    return pairs
+        pairs += tables.to_pairs(_look_up(low, within, between), _look_up(high, within, between))
+    return scales.apply(pairs, (scale,), HALF)
 
 
 def _tables(dtype: torch.dtype) -> tuple[tuple[int, ...], ...]:

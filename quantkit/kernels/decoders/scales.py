@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from quantkit.formats import Shape
 from quantkit.kernels import ptx
 from quantkit.kernels.layout import Decoder
-from quantkit.kernels.ptx import Value
+from quantkit.kernels.ptx import Registers, Value
 
 
 @gluon.jit
@@ -21,6 +21,16 @@ def decode(word: Value, STORED: gl.constexpr, HALF: gl.constexpr) -> Value:
         upper, lower = ptx.from_pair(word, STORED)
         word = ptx.to_pair(upper, lower, HALF)
     return word
+
+
+@gluon.jit
+def apply(pairs: Registers, scales: Registers, HALF: gl.constexpr) -> Registers:
+    """A cell's 16 pairs times its scales, which are, for each of its blocks, the pair of the two rows'."""
+    scaled = ()
+    for i in gl.static_range(16):
+        scale = scales[i * len(scales) // 16]
+        scaled += (ptx.mul2(pairs[i], ptx.high_twice(scale) if i % 2 else ptx.low_twice(scale), HALF),)
+    return scaled
 
 
 def split(decoder: Decoder, scale: Tensor, group: int, shape: Shape, level_bits: int) -> tuple[Tensor, Tensor]:

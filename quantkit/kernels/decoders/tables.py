@@ -1,4 +1,4 @@
-"""Looking up 16-bit floats in registers: `prmt` picks four of eight bytes, so a table is split in low and high bytes."""
+"""Looking up 16-bit floats in registers: `prmt` picks four of eight bytes, so tables are split by byte."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,7 +17,6 @@ def four_of(nibbles: Value, UPPER: gl.constexpr) -> Value:
 
 
 @gluon.jit
-def scaled_pairs(low: Value, high: Value, scales: Value, HALF: gl.constexpr) -> Registers:
-    """The upper row's pair and the lower row's, from four values' low and high bytes and the two rows' scales."""
-    upper, lower = ptx.permute(low, high, 0x5140), ptx.permute(low, high, 0x7362)
-    return ptx.mul2(upper, ptx.low_twice(scales), HALF), ptx.mul2(lower, ptx.high_twice(scales), HALF)
+def to_pairs(low: Value, high: Value) -> Registers:
+    """The upper row's pair and the lower row's, from four values' low and high bytes."""
+    return ptx.permute(low, high, 0x5140), ptx.permute(low, high, 0x7362)
