@@ -257,16 +257,15 @@ quantkit.quantize(sources[0], recipe, output + "-killed", device="cpu", progress
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_does_not_grow_with_depth_and_a_kill_is_survived(tiny_model, quantized, tmp_path):
-    for depth in (2, 20):  # of 3.9 MB a block
-        model = tiny_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=depth)
+    for depth in (2, 20):  # of 2.4 MB a block
+        model = tiny_model(hidden_size=256, intermediate_size=512, num_hidden_layers=depth)
         model.save_pretrained(tmp_path / str(depth), max_shard_size="5MB" if depth == 2 else "1GB")
     command = [sys.executable, "-c", PEAKS, tmp_path / "copy", tmp_path / "2", tmp_path / "20"]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
-    )
+    exact = os.environ | {"MALLOC_MMAP_THRESHOLD_": "262144"}  # or glibc's luck would drown out blocks this small
+    result = subprocess.run(command, capture_output=True, text=True, env=exact)
     assert result.returncode == -signal.SIGKILL, result.stderr
     shallow, deep = map(int, result.stdout.split())
-    assert deep - shallow < 10_000  # kB, where the added blocks are 70,000 dense and 18,000 packed
+    assert deep - shallow < 7_000  # kB, where the added blocks are 42,000 dense and 10,600 packed
 
     assert not list(tmp_path.glob("copy-killed*/**/config.json"))
     resumed, whole = (quantized(tmp_path / "2", output, format="int8") for output in ("copy-killed", "a/copy-killed"))

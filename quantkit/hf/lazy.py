@@ -1,6 +1,8 @@
 """A model whose weights stay on disk until a part of it is needed."""
 
+import ctypes
 import functools
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -75,6 +77,7 @@ class LazyModel:
     def unload(self, part: str) -> None:
         for name in self.names(part):
             self._set(name, self._wrap(name, self.model.get_parameter_or_buffer(name).data.to("meta")))
+        _trim_heap()
 
     @contextmanager
     def loaded(self, part: str) -> Iterator[nn.Module]:
@@ -184,6 +187,12 @@ class LazyModel:
     def _set(self, name: str, tensor: Tensor) -> None:
         owner, _, leaf = name.rpartition(".")
         setattr(self.model.get_submodule(owner), leaf, tensor)
+
+
+def _trim_heap() -> None:
+    """glibc keeps freed memory that lies between small live objects, which would add up with every block."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _hook(act: Any, block: str) -> Any:
