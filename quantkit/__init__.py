@@ -29,3 +29,4 @@ def __getattr__(name: str) -> Any:
 
 
 import_after("transformers.modeling_utils", "quantkit.hf")
+import_after("peft.tuners.tuners_utils", "quantkit.hf.adapters")

@@ -1,5 +1,6 @@
 """Quantise a model a block at a time, from its files to a new folder."""
 
+import json
 import re
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from quantkit.checkpoint.shards import CONFIG, read_json
 from quantkit.checkpoint.summary import Summary
 from quantkit.checkpoint.writer import Writer, check_output
 from quantkit.errors import QuantKitError
+from quantkit.formats import Format
 from quantkit.hf import auto
 from quantkit.hf.layers import find_layers, other_weights
 from quantkit.hf.lazy import LazyModel
@@ -70,6 +72,10 @@ def quantize(
         writer.check_room(source.shards.nbytes - replaced + manifest.nbytes)
         run = _Run(writer, progress, [*source.blocks, REST])
         method = choose(Job(source, recipe, layers, plan.formats, writer.scratch, ranks, run.status))
+        if plan.choices:
+            chosen = ranks.first(lambda: _spend_bits(method.job, plan.choices))
+            plan.formats.update({name: plan.choices[name][choice] for name, choice in chosen.items()})
+            manifest.layers.update({name: Packed(plan.formats[name], layers[name].shape) for name in chosen})
         run.walk(method)
 
         run.status("checking the result")
@@ -153,6 +159,16 @@ def check_recipe(model: str | Path, recipe: Recipe, trust_remote_code: bool = Fa
         raise QuantKitError(f"{model} is quantised already; start from the original model")
     skeleton = auto.skeleton(folder, config, torch.float32, trust_remote_code)
     recipe.resolve(find_layers(skeleton), dict(skeleton.named_modules()))
+
+
+def _spend_bits(job: Job, choices: dict[str, list[Format]]) -> dict[str, int]:
+    """Measured once: a resumed run must keep to the formats of the shards that it has."""
+    from quantkit.algorithms.budget import allocate  # rounding to nearest has no other use for calibration
+
+    if not (record := job.scratch / "choices.json").exists():
+        (draft := record.with_suffix(".draft")).write_text(json.dumps(allocate(job, choices)))
+        draft.replace(record)
+    return read_json(record)
 
 
 def _settings(source: LazyModel, recipe: Recipe) -> dict[str, Any]:

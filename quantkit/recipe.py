@@ -1,6 +1,7 @@
 """What to do to which layer. A bad recipe is refused before any work."""
 
 import difflib
+import math
 from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -17,6 +18,7 @@ DENSE = "dense"  # in place of a format: leave the layer as it is
 METHODS = ("auto", "gptq", "awq", "rtn")
 EFFORTS = ("fast", "default", "best")
 ROLES = {"head": "output head", "embeddings": "token embeddings"}  # layers with a key of their own
+UPGRADES = get_format("int4"), get_format("int8")
 MAX_BYTES = 2**20
 OPTIONS = frozenset(field.name for kind in FORMATS.values() for field in fields(kind))
 
@@ -52,6 +54,7 @@ class Plan:
 
     formats: dict[str, Format]  # by layer name
     dense: dict[str, str]  # why each other layer stays as it is
+    choices: dict[str, list[Format]]  # under a budget of bits: what each layer that no rule fixes may take
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +66,8 @@ class Recipe:
     skip: tuple[str, ...] = ()  # globs that come before every rule
     head: Format | None = None
     embeddings: Format | None = None
+    bits: float | None = None  # a weight, on average; what `format` leaves of it goes to the most sensitive layers
+    upgrades: tuple[Format, ...] = UPGRADES  # the formats that those may take
     method: str = "auto"
     effort: str = "default"
     calibration: str | None = None  # a file or a `datasets` name
@@ -80,6 +85,8 @@ class Recipe:
             raise QuantKitError(f"calibration must be a file or a data set's name, not {self.calibration!r}")
         if self.calibration_tokens is not None:
             _check_whole("calibration_tokens", self.calibration_tokens, 1, 2**28)
+        if self.bits is not None and not (type(self.bits) in (int, float) and 1 <= self.bits <= 32):
+            raise QuantKitError(f"bits must be a number from 1 to 32, such as 3.8, not {self.bits!r}")
         _check_whole("seed", self.seed, 0, 2**32 - 1)
 
     @classmethod
@@ -93,6 +100,7 @@ class Recipe:
             raise QuantKitError(f"the main format cannot be {DENSE}; name the layers to leave alone under skip")
         given |= {key: str(given[key]).lower() for key in ("method", "effort") if key in given}
         given |= {"format": format} | {role: _format(given.get(role, DENSE)) for role in ROLES}
+        given["upgrades"] = tuple(filter(None, map(_format, _listed(given.get("upgrades", UPGRADES)))))
         given["skip"] = tuple(_glob(glob) for glob in _listed(given.get("skip", [])))
         given["rules"] = tuple(rule for entry in _listed(given.get("rules", [])) for rule in _rules(entry))
         return cls(**given)
@@ -117,7 +125,9 @@ class Recipe:
         """JSON for which `from_dict` gives this recipe."""
         rules = [{"layers": rule.layers} | _spec(rule.format) for rule in self.rules]
         nested = {"rules": rules, "skip": list(self.skip)} | {role: _spec(getattr(self, role)) for role in ROLES}
-        return {field.name: getattr(self, field.name) for field in fields(self)} | nested | self.format.spec()
+        settings = {field.name: getattr(self, field.name) for field in fields(self)} | nested | self.format.spec()
+        settings["upgrades"] = [format.spec() for format in self.upgrades]
+        return {key: value for key, value in settings.items() if self.bits or key not in ("bits", "upgrades")}
 
     def to_record(self) -> dict[str, Any]:
         """`to_dict` for a checkpoint that others will read: it does not tell where the user keeps files."""
@@ -144,7 +154,22 @@ class Recipe:
         formats = {name: choice for name, choice in choices.items() if isinstance(choice, Format)}
         if not formats:
             raise QuantKitError("no layer is left to quantise")
-        return Plan(formats, {name: choice for name, choice in choices.items() if isinstance(choice, str)})
+        dense = {name: choice for name, choice in choices.items() if isinstance(choice, str)}
+        return Plan(formats, dense, self._choices(layers, formats) if self.bits else {})
+
+    def _choices(self, layers: Mapping[str, Candidate], formats: Mapping[str, Format]) -> dict[str, list[Format]]:
+        choices = {
+            name: [format.for_shape(layers[name].shape) for format in (self.format, *self.upgrades)]
+            for name in formats
+            if not layers[name].role and not any(matches(rule.layers, name) for rule in self.rules)
+        }
+        if not choices:
+            raise QuantKitError("the rules leave no layer for bits to choose the format of")
+        shapes = {name: layers[name].shape for name in formats}
+        least = sum(min(f.nbytes(shapes[name]) for f in choices.get(name, [formats[name]])) for name in formats)
+        if (floor := 8 * least / sum(map(math.prod, shapes.values()))) > (self.bits or 0):
+            raise QuantKitError(f"bits is {self.bits}, but these formats need at least {math.ceil(floor * 1e3) / 1e3}")
+        return choices
 
     def _choose(self, name: str, layer: Candidate) -> Format | str:
         """The layer's format, or the reason that it has none."""

@@ -83,7 +83,9 @@ class Writer:
         """Fail now, not hours from now, if the checkpoint cannot fit."""
         needed = nbytes - sum(path.stat().st_size for path in self.folder.iterdir())
         if needed > (free := shutil.disk_usage(self.folder).free):
-            raise OSError(f"{self.output} needs {needed / 1e6:,.0f} MB more, and its disk has {free / 1e6:,.0f} MB free")
+            raise OSError(
+                f"{self.output} needs {needed / 1e6:,.0f} MB more, and its disk has {free / 1e6:,.0f} MB free"
+            )
 
     def shard(self, index: int, count: int) -> Path:
         return self.folder / f"model-{index + 1:05d}-of-{count:05d}.safetensors"

@@ -14,10 +14,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (quantize.quantize, generate.generate, inspect.inspect, perplexity.perplexity, bench.bench):
-    app.command()(command)
-for command in (compare.compare, roofline.roofline, export.export):
-    app.command()(command)
+app.command()(quantize.quantize)
+app.command()(generate.generate)
+app.command()(inspect.inspect)
+app.command()(perplexity.perplexity)
+app.command()(bench.bench)
+app.command()(compare.compare)
+app.command()(roofline.roofline)
+app.command()(export.export)
 app.command("import")(import_.import_)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve.serve)
 

@@ -19,12 +19,13 @@ def quantize(
     effort: Annotated[str | None, Option(help="fast, default or best.")] = None,
     group_size: Annotated[int | None, Option(help="Weights that share a scale.", show_default="128 for int4")] = None,
     zero_point: Annotated[bool, Option("--zero-point", help="Give each group of integers its own zero.")] = False,
-    activations: Annotated[str | None, Option(help="Round each layer's inputs too: int8, fp8 or mxfp8.")] = None,
+    activations: Annotated[str | None, Option(help="Round each layer's inputs: int8, fp8, mxfp8 or none.")] = None,
     calibration: Annotated[str | None, Option(help="Text to calibrate on: a file or a data set's name.")] = None,
     calibration_tokens: Annotated[int | None, Option(help="How many tokens to calibrate on.")] = None,
     skip: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these layers dense. Repeatable.")] = None,
     head: Annotated[str | None, Option(metavar="FORMAT", help="Quantise the output head too.")] = None,
     embeddings: Annotated[str | None, Option(metavar="FORMAT", help="Quantise the token embeddings too.")] = None,
+    bits: Annotated[float | None, Option(help="Mix in int4 and int8 where they help most, up to this average.")] = None,
     seed: Annotated[int | None, Option(help="For all that is random in calibration.", show_default="0")] = None,
     config: Annotated[Path | None, Option(help="A recipe in YAML or JSON. Options given here override it.")] = None,
     device: Device = None,
@@ -46,6 +47,7 @@ def quantize(
         "skip": skip,
         "head": head,
         "embeddings": embeddings,
+        "bits": bits,
         "seed": seed,
     }
     given = {key: value for key, value in options.items() if value is not None}

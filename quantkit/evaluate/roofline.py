@@ -29,7 +29,7 @@ class Card:
     def named(cls, name: str) -> Self:
         if name.lower() not in CARDS:
             raise QuantKitError(f"unknown card {name!r}; choose from {', '.join(card.name for card in CARDS.values())}")
-        return CARDS[name.lower()]  # type: ignore[return-value]
+        return CARDS[name.lower()]
 
     @classmethod
     def present(cls) -> Self:
@@ -45,7 +45,7 @@ class Card:
                 return cls(card.name, card.bandwidth, card.peaks)
         side = 8192
         peak = 2 * side**3 / time_layer(nn.Linear(side, side, False, "cuda", torch.bfloat16), side) / 1e6
-        fp8 = {"fp8": 2 * peak} if (gpu.major, gpu.minor) >= (8, 9) else {}
+        fp8: dict[str | None, float] = {"fp8": 2 * peak} if (gpu.major, gpu.minor) >= (8, 9) else {}
         return cls(gpu.name, bandwidth, {None: peak, "int8": 2 * peak, **fp8})
 
 

@@ -14,7 +14,7 @@ from quantkit.checkpoint.manifest import Packed
 from quantkit.errors import QuantKitError
 from quantkit.exchange.foreign import Foreign, dtype_name, in_groups
 from quantkit.exchange.matrices import Matrix
-from quantkit.formats import FORMATS, Format, QuantWeight, Shape
+from quantkit.formats import FORMATS, Format, QuantWeight, Shape, lut3
 from quantkit.formats.activations import MX_BLOCK
 from quantkit.formats.packing import pack_bits, pad
 
@@ -101,9 +101,8 @@ class CompressedTensors(Foreign):
             self.notes.add("the key-value cache is not quantised, as it was in the source")
 
     def rows(self, headers: Mapping[str, Tensor]) -> int:
-        codes = headers.get("weight_packed", headers.get("weight"))
-        assert codes is not None
-        return len(codes) * (8 if codes.dim() == 3 else 1)  # tiles
+        codes = _codes(headers)
+        return len(codes) * (lut3.ROWS if codes.dim() == 3 else 1)
 
     def read(self, name: str, kind: str, tensors: Mapping[str, Tensor]) -> Matrix:
         group = self._group(name, kind)
@@ -142,7 +141,7 @@ class CompressedTensors(Foreign):
     def _tidy(self, tensors: Mapping[str, Tensor], arguments: dict[str, Any]) -> tuple[dict[str, Tensor], Shape]:
         """The tensors as quantkit has them, and the weight's shape. `arguments` are changed to match."""
         stored = {key: tensors[key] for key in ("weight_scale", "weight_codebook") if key in tensors}
-        codes = stored["weight_packed"] = tensors.get("weight_packed", tensors.get("weight"))  # type: ignore[assignment]
+        codes = stored["weight_packed"] = _codes(tensors)
         n, bits = self.rows(tensors), arguments["num_bits"]
         k = int(tensors["weight_shape"][1]) if "weight_shape" in tensors else codes.nbytes * 8 // bits // n
         if "weight_global_scale" in tensors:
@@ -178,6 +177,10 @@ class CompressedTensors(Foreign):
         if arguments["strategy"] != "token" or not arguments.get("symmetric", True):
             self.notes.add("activations get a symmetric scale for each token, in place of the source's scales")
         return "int8" if arguments["type"] == "int" else "fp8"
+
+
+def _codes(tensors: Mapping[str, Tensor]) -> Tensor:
+    return tensors["weight_packed" if "weight_packed" in tensors else "weight"]
 
 
 def _formats_with(options: Mapping[str, Any]) -> Iterator[Format]:

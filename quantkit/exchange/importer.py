@@ -152,6 +152,9 @@ class _Source:
         if layer is None or layer.obstacle not in (None, "outside the language model", "outside the blocks"):
             raise QuantKitError(f"it cannot run quantised here: {layer.obstacle if layer else 'not a linear layer'}")
         matrix = assemble(traced, functools.partial(self._read, "Embedding" if isinstance(layer, Table) else "Linear"))
+        scales = (t for name, t in matrix.tensors.items() if "scale" in name and t.is_floating_point())
+        if not all(scale.float().isfinite().all() for scale in scales):
+            raise QuantKitError("its scales hold NaN or infinite values")
         if matrix.packed.shape != layer.shape:
             uneven = isinstance(layer, Experts) and layer.weights.shape[1] % 16
             sizes = f"it is stored as {list(matrix.packed.shape)}, but {CONFIG} makes it {list(layer.shape)}"

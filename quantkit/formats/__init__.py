@@ -26,4 +26,6 @@ def get_format(format: str, **options: Any) -> Format:
         raise QuantKitError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
     if unknown := options.keys() - {field.name for field in fields(kind)}:
         raise QuantKitError(f"{kind.name} has no option {', '.join(sorted(unknown))}")
+    if isinstance(activations := options.get("activations"), str):
+        options["activations"] = None if activations.lower() == "none" else activations.lower()
     return kind(**options)

@@ -19,6 +19,7 @@ from quantkit.formats.kmeans import Histogram
 from quantkit.formats.packing import from_tiles, pack_bits, to_tiles, unpack_bits
 
 ROWS, COLUMNS, BLOCK, LEVELS, BITS = 8, 64, 32, 8, 3
+LINE = 64, 128  # the weights whose codebooks make one 128-byte line on Rubin
 
 TYPICAL_EXPONENT = 5  # blocks are scaled to an RMS near 2**5, which leaves their extremes within E4M3's 448
 ROUNDS = 3  # of codebooks, with a search of the exponents between them
@@ -77,6 +78,14 @@ class Lut3(Format):
             "weight_codebook": meta(torch.float8_e4m3fn, *tiles, LEVELS),
             "weight_scale": meta(torch.uint8, *tiles, ROWS * COLUMNS // BLOCK),
         }
+
+
+def codebook_lines(codebook: Tensor) -> Tensor:
+    """Group codebooks [N / 8, K / 64, 8] as Rubin fetches them: uint8 [N / 64, K / 128, 128], padded with zeros.
+
+    A line holds the 16 codebooks of 64 rows by 128 columns. Their order within it, row by row here, is unverified.
+    """
+    return to_tiles(codebook.view(torch.uint8).flatten(1), LINE[0] // ROWS, LINE[1] // COLUMNS * LEVELS).contiguous()
 
 
 def _first_exponents(blocks: Tensor, peak: Tensor) -> Tensor:

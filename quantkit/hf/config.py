@@ -26,7 +26,7 @@ class QuantKitConfig(QuantizationConfigMixin):
             self.recipe: dict[str, Any] = settings["recipe"]
             return
         recipe = Recipe.from_dict({"format": format, "method": "rtn"} | settings)
-        if recipe.method != "rtn":
+        if recipe.method != "rtn" or recipe.bits:
             raise QuantKitError("quantising while loading uses no data; to calibrate, run `quantkit quantize`")
         self.recipe = recipe.to_dict()
 

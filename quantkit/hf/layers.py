@@ -69,8 +69,13 @@ class Layer:
         (n, k), kind = packed.shape, PermutedLinear if packed.permuted else QuantLinear
         layer = kind(k, n, packed.format, bias=False, device="meta", dtype=self.weight.dtype)
         layer.bias = self.module.bias  # type: ignore[assignment]
-        layer._is_hf_initialized = True  # type: ignore[assignment]
+        return self._swap(layer)
+
+    def _swap(self, layer: nn.Module) -> nn.Module:
+        """The dense module is kept, without its weight and outside the model, for `model.dequantize()`."""
+        vars(layer).update(_is_hf_initialized=True, replaced=(dense := self.module))
         self.model.set_submodule(self.name, layer)
+        del dense.weight
         return layer
 
     def tie(self) -> None:
@@ -99,9 +104,7 @@ class Table(Layer):
         module: Any = self.module
         scale = getattr(module, "scalar_embed_scale", getattr(module, "embed_scale", 1.0))
         table = QuantEmbedding(*packed.shape, packed.format, module.padding_idx, scale, "meta", self.weight.dtype)
-        table._is_hf_initialized = True  # type: ignore[assignment]
-        self.model.set_submodule(self.name, table)
-        return table
+        return self._swap(table)
 
 
 class Experts(Layer):

@@ -15,6 +15,7 @@ from quantkit.checkpoint.shards import Shards
 from quantkit.errors import QuantKitError, blame
 from quantkit.hf.auto import check_depth
 from quantkit.hf.config import QuantKitConfig
+from quantkit.hf.dequantize import dequantize
 from quantkit.hf.layers import Layer, find_layers, replace_layers, twins
 from quantkit.hf.structure import find_blocks, inside
 from quantkit.hf.weights import Names, Weights
@@ -103,7 +104,9 @@ class QuantKitQuantizer(HfQuantizer):
         for name in self.manifest.layers.keys() - (self.parallel.layers if self.parallel else ()):
             _settle(layer := model.get_submodule(name), _borrowers(model, name))
             if layer.weight.is_meta and not self.pre_quantized:  # accelerate would fetch the source's dense weight
-                layer._hf_hook.weights_map.dataset.state_dict[f"{name}.weight"] = torch.empty(0, dtype=layer.weight.dtype)
+                layer._hf_hook.weights_map.dataset.state_dict[f"{name}.weight"] = torch.empty(
+                    0, dtype=layer.weight.dtype
+                )
         model._weight_conversions = []  # save under the model's own names
         model.config.quantization_config = QuantKitConfig.from_manifest(self.manifest)
         return model
@@ -112,6 +115,9 @@ class QuantKitQuantizer(HfQuantizer):
         state, ties = model.state_dict(), model.all_tied_weights_keys
         borrowed = {key for key in ties if f"{key.rpartition('.')[0]}.weight_packed" in ties}
         return {key: tensor for key, tensor in state.items() if key not in borrowed} | {MARKER: torch.empty(0)}, {}
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype) -> PreTrainedModel:
+        return dequantize(model, dtype)
 
     def is_serializable(self) -> bool:
         return self.parallel is None
@@ -140,7 +146,9 @@ class _Quantize(ConversionOps):
                 continue
             format = self.quantizer.manifest.layers[layer.name].format
             with blame(layer.name):
-                out |= layer.tensors(format.quantize(layer.as_matrix(dense), self.quantizer.importance.get(layer.name)), dense)
+                out |= layer.tensors(
+                    format.quantize(layer.as_matrix(dense), self.quantizer.importance.get(layer.name)), dense
+                )
             layer.replace(self.quantizer.manifest.layers[layer.name])
             kwargs["missing_keys"].discard(key)
         return out
