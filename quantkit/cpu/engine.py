@@ -1,14 +1,13 @@
 """One layer's weight on the CPU: which loop a call takes, and with what arguments."""
 
 from array import array
-from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from quantkit.cpu.decoders import Decoder, decoder_for
-from quantkit.cpu.launch import load
+from quantkit.cpu.launch import Launcher, load
 from quantkit.cpu.layout import RUN, Layout
 from quantkit.cpu.loops import Expand, Multiply
 from quantkit.cpu.targets import Target, host
@@ -16,6 +15,7 @@ from quantkit.cpu.vectors import LANES
 from quantkit.formats import Format, QuantWeight, Shape
 from quantkit.formats.activations import ACTIVATIONS
 
+CPU = torch.device("cpu")
 WRITABLE = (torch.float32, torch.bfloat16, torch.float16)
 PASSES = 8  # over the weight, at most; for more tokens, expanding it once for torch's own matmul is faster
 BLOCK = 256  # tokens whose inputs stay in the cache while the weight goes by
@@ -33,7 +33,7 @@ class CpuEngine:
         self.layout = Layout(decoder.split(QuantWeight.unpack(format, blank, strip)))
         self.padding = -shape[1] % RUN
         self.round = ACTIVATIONS[format.activations] if format.activations else None
-        self._kernels: dict[tuple[torch.dtype, int], Callable[[array, int], None]] = {}
+        self._kernels: dict[tuple[torch.dtype, int], Launcher] = {}
 
     def pack(self, weight: QuantWeight) -> Tensor:
         return self.layout.pack(self.decoder.split(weight))
@@ -69,55 +69,58 @@ class CpuEngine:
             bias = F.pad(bias.cpu().expand(features), (0, rows - features))
         few = x.numel() < PASSES * self.target.sums * width
         if (few and dtype in WRITABLE) or (dtype == torch.float32 and self.target.outruns_blas):
-            out = self._multiply(x, packed, bias, dtype)
+            out = self._multiply(x, packed, bias, dtype, rows)
         else:
             out = self._multiply_in_panels(x.to(dtype), packed, bias)
         return out if rows == features else out[..., :features].contiguous()
 
-    def _multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def _multiply(self, x: Tensor, packed: Tensor, bias: Tensor | None, dtype: torch.dtype, rows: int) -> Tensor:
         tokens = x.numel() // self.shape[1]
-        out = x.new_empty((*x.shape[:-1], LANES * packed.shape[0]), dtype=dtype)
+        out = torch.empty((*x.shape[:-1], rows), dtype=dtype, device=CPU)
         x = (F.pad(x, (0, self.padding)) if self.padding else x).float().contiguous()
         bias = None if bias is None else bias.float().contiguous()
-        if 0 < tokens <= BLOCK:
-            self._launch(packed, out, x, bias, tokens)
-        elif tokens:
-            for inputs, outputs in zip(*(t.view(tokens, -1).split(BLOCK) for t in (x, out)), strict=True):
-                self._launch(packed, outputs, inputs, bias, len(inputs))
+        for start in range(0, tokens, BLOCK):
+            count = min(BLOCK, tokens - start)
+            kernel = self._kernel(dtype, min(self.target.sums, 1 << (count - 1).bit_length()))
+            inputs = x.data_ptr() + 4 * start * (self.shape[1] + self.padding)
+            outputs = out.data_ptr() + dtype.itemsize * start * rows
+            self._launch(kernel, packed, outputs, rows, inputs, count, 0 if bias is None else bias.data_ptr())
         return out
 
     def _multiply_in_panels(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        out = x.new_empty((*x.shape[:-1], LANES * len(packed)))
-        # An odd count of strips, or a strip's stores would all fall in a few of the cache's sets.
-        step = PANEL * torch.get_num_threads() // (LANES * self.shape[1]) | 1
+        step = max(1, PANEL * torch.get_num_threads() // (LANES * self.shape[1]))
+        products = []
         for start in range(0, len(packed), step):
-            rows = slice(LANES * start, LANES * (start + step))
-            weight = self._expand(packed[start : start + step], x.dtype).T
-            out[..., rows] = F.linear(x, weight, None if bias is None else bias[rows].to(x.dtype))
-        return out
+            part = None if bias is None else bias[LANES * start : LANES * (start + step)].to(x.dtype)
+            products.append(F.linear(x, self._expand(packed[start : start + step], x.dtype).T, part))
+        return torch.cat(products, -1) if len(products) > 1 else products[0]
 
     def _expand(self, packed: Tensor, dtype: torch.dtype) -> Tensor:
         """[K, 16 * strips]."""
-        shape = self.shape[1] + self.padding, LANES * len(packed)
-        out = packed.new_empty(shape, dtype=dtype if dtype in WRITABLE else torch.float32)
-        self._launch(packed, out, None, None, 1)
-        return out[: self.shape[1]].to(dtype)
+        stride = LANES * (len(packed) | 1)  # odd, or a strip's stores would all fall in a few of the cache's sets
+        out = packed.new_empty(
+            self.shape[1] + self.padding, stride, dtype=dtype if dtype in WRITABLE else torch.float32
+        )
+        self._launch(self._kernel(out.dtype, 0), packed, out.data_ptr(), stride, 0, 1, 0)
+        return out[: self.shape[1], : LANES * len(packed)].to(dtype)
 
-    def _launch(self, packed: Tensor, out: Tensor, x: Tensor | None, bias: Tensor | None, tokens: int) -> None:
-        """`Multiply`, or without `x`, `Expand`."""
-        tile = 0 if x is None else min(self.target.sums, 1 << (tokens - 1).bit_length())
-        if (kernel := self._kernels.get((out.dtype, tile))) is None:
-            facts = self.target, self.decoder, tuple(self.layout.dtypes.items()), out.dtype
-            kernel = self._kernels[out.dtype, tile] = load(Multiply(*facts, tile) if tile else Expand(*facts))
+    def _kernel(self, dtype: torch.dtype, tile: int) -> Launcher:
+        """`Multiply` for this tile of tokens, or for none, `Expand`."""
+        if (kernel := self._kernels.get((dtype, tile))) is None:
+            facts = self.target, self.decoder, tuple(self.layout.dtypes.items()), dtype
+            kernel = self._kernels[dtype, tile] = load(Multiply(*facts, tile) if tile else Expand(*facts))
+        return kernel
+
+    def _launch(self, kernel: Launcher, packed: Tensor, out: int, stride: int, x: int, tokens: int, bias: int) -> None:
+        """See `loops.Arguments`."""
         (strips, strip_bytes), columns = packed.shape, self.shape[1]
         if strip_bytes != self.layout.strip_bytes or not packed.is_contiguous():
             raise RuntimeError("the packed weight is not laid out for this layer")
         threads = torch.get_num_threads()
         # Long stretches let the processor prefetch, and several for each thread even out their ends.
         share = max(strips // (4 * threads), SHARE // (LANES * columns * tokens), 2)
-        weight = strips, packed.data_ptr(), strip_bytes, columns
-        operands = out.data_ptr(), 0 if x is None else x.data_ptr(), tokens, 0 if bias is None else bias.data_ptr()
-        kernel(array("q", (0, share, *weight, *operands, *self.layout.offsets)), threads if strips > share else 1)
+        arguments = [0, share, strips, packed.data_ptr(), strip_bytes, columns, out, stride, x, tokens, bias]
+        kernel(array("q", arguments + self.layout.offsets), threads if strips > share else 1)
 
 
 def cpu_engine(format: Format, shape: Shape) -> CpuEngine | None:

@@ -13,6 +13,8 @@ from llvmlite import binding, ir
 from quantkit.cpu.loops import Kernel
 from quantkit.cpu.vectors import INT64, Value
 
+Launcher = Callable[[array, int], None]  # runs a kernel with these arguments on so many threads
+
 NAME = "kernel"
 _compiling = threading.Lock()
 _resident: list[Any] = []  # machine code lives as long as its execution engine
@@ -42,8 +44,7 @@ def build(kernel: Kernel) -> tuple[binding.ModuleRef, binding.TargetMachine]:
 
 
 @functools.cache
-def load(kernel: Kernel) -> Callable[[array, int], None]:
-    """A function that runs the kernel on some arguments and so many threads."""
+def load(kernel: Kernel) -> Launcher:
     with _compiling:
         _resident.append(engine := binding.create_mcjit_compiler(*build(kernel)))
         engine.finalize_object()

@@ -26,6 +26,7 @@ class Arguments(NamedTuple, Generic[T]):
     strip_bytes: T
     columns: T
     out: T
+    out_stride: T  # in elements
     x: T  # float32 [tokens, columns padded to whole runs]
     tokens: T
     bias: T  # float32 [16 * strips], or null
@@ -62,8 +63,7 @@ class Kernel:
             yield index * RUN, self.decoder.decode(Run(self.target, dict(self.fields), addresses, args.columns, index))
 
     def store(self, args: Arguments[Value], row: Value, strip: Value, values: Value) -> None:
-        """`out` is [rows, 16 * strips]."""
-        (args.out + (row * args.strips + strip) * (LANES * self.dtype.itemsize)).store(narrow(values, self.dtype))
+        (args.out + (row * args.out_stride + strip * LANES) * self.dtype.itemsize).store(narrow(values, self.dtype))
 
 
 @dataclass(frozen=True)
