@@ -9,6 +9,8 @@ from typing import Any
 from quantkit._imports import import_after
 from quantkit.errors import QuantKitError as QuantKitError
 
+__version__ = "0.1.0"
+
 _HOMES = {
     "QuantKitConfig": "quantkit.hf.config",
     "QuantLinear": "quantkit.nn",

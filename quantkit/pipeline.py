@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
+from quantkit import __version__
 from quantkit.algorithms import choose
 from quantkit.checkpoint.hub import locate, name_of
 from quantkit.checkpoint.manifest import MARKER, Manifest, Packed
@@ -58,7 +59,8 @@ def quantize(
     name = name_of(model)
     output = Path(output or f"{name}-{recipe.format.name}").expanduser()
     with launched() as ranks, ExitStack() as stack:
-        place = choose_device(device)
+        if (place := choose_device(device)).type == "cuda":
+            stack.enter_context(torch.cuda.device(place))  # Triton launches on the current device
         check_recipe(model, recipe, trust_remote_code)
         check_output(output, overwrite, locate(model, weights=False))
         source = LazyModel(locate(model), place, trust_remote_code)
@@ -79,13 +81,10 @@ def quantize(
         run.walk(method)
 
         run.status("checking the result")
-        result = LazyModel(source.folder, source.device, trust_remote_code, run.files, manifest)
-        result.dtype = source.dtype
-        result.load(REST)
-        _try_out(result, source)
+        result = _open_result(source, run.files, manifest)
         figures = method.finish(result)
         summary = Summary(
-            source=name if Path(model).exists() else str(model),
+            source=name if Path(model).expanduser().exists() else str(model),
             output=output,
             loader=auto.auto_class_name(source.model),
             manifest=manifest,
@@ -177,19 +176,23 @@ def _settings(source: LazyModel, recipe: Recipe) -> dict[str, Any]:
     def stamp(file: Path) -> list[Any]:
         return [file.name, file.stat().st_size, file.stat().st_mtime_ns]
 
-    text = Path(recipe.calibration or "")
+    text = Path(recipe.calibration or "").expanduser()
     return recipe.to_dict() | {
         "source": [stamp(file) for file in (source.folder / CONFIG, *source.shards.files)],
         "calibration": stamp(text) if text.is_file() else recipe.calibration,
         "device": source.device.type,
-        "version": [version(package) for package in ("quantkit", "torch", "transformers")],
+        "version": [__version__, torch.__version__, transformers.__version__],
     }
 
 
-def _try_out(result: LazyModel, source: LazyModel) -> None:
+def _open_result(source: LazyModel, files: list[Path], manifest: Manifest) -> LazyModel:
     """A model may use a layer in a way that nothing gave away. If the source runs on made-up input, so must this."""
+    result = LazyModel(source.folder, source.device, source.trust_remote_code, files, manifest)
+    result.dtype = source.dtype
+    result.load(REST)
     if (failure := result.failure()) and not source.failure():
         raise QuantKitError(f"the quantised model does not run ({failure}); --skip the layers at fault")
+    return result
 
 
 def _tensors(job: Job, part: str, fitted: Fitted) -> dict[str, Tensor]:

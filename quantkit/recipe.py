@@ -131,8 +131,8 @@ class Recipe:
 
     def to_record(self) -> dict[str, Any]:
         """`to_dict` for a checkpoint that others will read: it does not tell where the user keeps files."""
-        private = self.calibration is not None and Path(self.calibration).exists()
-        return self.to_dict() | ({"calibration": Path(str(self.calibration)).name} if private else {})
+        local = self.calibration and Path(self.calibration.partition(":")[0]).expanduser().exists()
+        return self.to_dict() | ({"calibration": Path(str(self.calibration)).name} if local else {})
 
     def resolve(self, layers: Mapping[str, Candidate], modules: Collection[str] = ()) -> Plan:
         """Choose each layer's format. `modules` names what else the model has, which it is no mistake to skip."""

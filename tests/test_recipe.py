@@ -124,6 +124,17 @@ def test_options_override_a_file_and_its_paths_are_relative_to_it(tmp_path):
     assert recipe.to_record()["calibration"] == "text.txt"
 
 
+@pytest.mark.parametrize(
+    ("source", "recorded"),
+    [("~/secret/a.txt", "a.txt"), ("~/secret::test", "secret::test"), ("org/c4:en", "org/c4:en")],
+)
+def test_a_checkpoints_record_has_no_local_path(tmp_path, monkeypatch, source, recorded):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "secret").mkdir()
+    (tmp_path / "secret" / "a.txt").touch()
+    assert Recipe.from_dict({"calibration": source}).to_record()["calibration"] == recorded
+
+
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[1] / "configs").iterdir()), ids=lambda path: path.name)
 def test_the_shipped_recipes_fit_a_llama(tiny_model, path):
     model = tiny_model()

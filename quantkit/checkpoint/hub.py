@@ -43,6 +43,6 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
     except errors.RepositoryNotFoundError:
         raise QuantKitError(f"{name} is neither a folder nor a model on the hub that you have access to") from None
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
-        raise QuantKitError(f"{name} is not a folder or in the cache, and the hub cannot be reached") from None
+        raise QuantKitError(f"{name} is no folder and not cached, and cannot be reached on the hub") from None
     except errors.HfHubHTTPError as error:
         raise QuantKitError(f"the hub refused {name} with status {error.response.status_code}") from None
