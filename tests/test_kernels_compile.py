@@ -13,6 +13,7 @@ from quantkit.formats import FORMATS, get_format  # noqa: E402
 from quantkit.kernels.attention import Attention  # noqa: E402
 from quantkit.kernels.decoders import decoder_for  # noqa: E402
 from quantkit.kernels.dense import Dense  # noqa: E402
+from quantkit.kernels.head import Head  # noqa: E402
 from quantkit.kernels.launch import Card  # noqa: E402
 from quantkit.kernels.narrow import Narrow  # noqa: E402
 from quantkit.kernels.scratch import COUNTERS  # noqa: E402
@@ -62,13 +63,16 @@ def test_each_format_compiles_in_the_narrow_loop(name, card, tmp_path):
 def test_the_fused_and_dense_kernels_compile(card, tmp_path):
     decoder = decoder_for(get_format("int4", group_size=32, zero_point=True), 576, card)
     assert "MUFU.RSQ" in instructions(Narrow(decoder, "bf16", card, 96, 9, norm=True, gated=True), tmp_path)
-    assert "HMMA" in instructions(Narrow(decoder, "f16", card, 36, 9, residual=True, routes=2), tmp_path)
+    assert "HMMA" in instructions(
+        Narrow(decoder, "f16", card, 36, 9, residual=True, routes=2, runs_ahead=card.overlaps), tmp_path
+    )
+    assert "MUFU.RSQ" in instructions(Head("bf16", card, 576), tmp_path)
     assert "STG" in instructions(Dense(decoder, "f16", card, float32=card is ADA), tmp_path)
 
 
 @pytest.mark.parametrize(
     ("name", "tokens"),
-    [*((name, 16) for name in FORMATS), *(("lut3", n) for n in (32, 64, 128, 192, 256)), ("w8a8", 256)],
+    [*((name, 16) for name in FORMATS), *(("lut3", n) for n in (32, 64, 96, 160, 256)), ("w8a8", 256)],
 )
 def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tokens, tmp_path):
     decoder = decoder_for(get_format(name), 4096, HOPPER)
@@ -105,4 +109,4 @@ def test_every_tiling_fits_the_card(format):
 
 def test_one_to_300_tokens_need_a_handful_of_kernels():
     decoder = decoder_for(get_format("lut3"), 4096, HOPPER)
-    assert len({choose_tiling(decoder, "bf16", HOPPER, 256, 32, tokens).plan for tokens in range(1, 301)}) <= 6
+    assert len({choose_tiling(decoder, "bf16", HOPPER, 256, 32, tokens).plan for tokens in range(1, 301)}) <= 8

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from quantkit.decode import attention
 from quantkit.decode.projection import Projection
 from quantkit.decode.step import Step
 from quantkit.hf.anatomy import Anatomy, Block
+from quantkit.nn.engine import has_kernels
 
 
 class FusedStep(Step):
@@ -36,8 +37,8 @@ class FusedStep(Step):
         for block, cache in zip(self.parts.blocks, self.layers, strict=True):
             settings = block.parts.qk_norms, block.parts.scaling, block.parts.window
             mixed = attend(block.qkv(hidden), cache.keys, cache.values, self.mask, self.index, rope, *settings)
-            hidden = block.feed_forward(block.output(mixed, residual=hidden))
-        return self.parts.head(hidden)
+            hidden = block.finish(mixed, hidden)
+        return self.parts.logits(hidden)
 
 
 class FusedBlock:
@@ -50,9 +51,12 @@ class FusedBlock:
                 Projection(parts.swiglu[2:]),
             )
 
-    def feed_forward(self, hidden: Tensor) -> Tensor:
+    def finish(self, mixed: Tensor, hidden: Tensor) -> Tensor:
+        """All that follows attention, which has left memory idle."""
         if self.parts.swiglu is not None:
+            hidden = self.output(mixed, residual=hidden, upcoming=self.gate_up.stacked())
             return self.down(self.gate_up(hidden), residual=hidden)
+        hidden = self.output(mixed, residual=hidden)
         return hidden.add_(self.parts.mlp(attention.rms_norm(hidden, *self.parts.mlp_norm)[:, None])[:, 0])
 
 
@@ -63,3 +67,12 @@ class FusedModel:
         self.anatomy = anatomy
         self.blocks = [FusedBlock(block) for block in anatomy.blocks]
         self.head = Projection([anatomy.head], anatomy.norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        head = self.anatomy.head
+        if has_kernels(hidden.device) and type(head) is nn.Linear and head.bias is None:
+            from quantkit.kernels.head import normed_product
+
+            if (logits := normed_product(hidden, *self.anatomy.norm, head.weight)) is not None:
+                return logits
+        return self.head(hidden)

@@ -6,7 +6,6 @@ option means what it always does, and one that the loop here cannot honour goes 
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -82,6 +81,7 @@ def _sample(
     all_logits, all_scores = (
         () if wanted and asked else None for asked in (config.output_logits, config.output_scores)
     )
+    beside = _SideStream(input_ids.device)
     while True:
         logits = logits.to(torch.float32, copy=True)
         scores = logits_processor(input_ids, logits)
@@ -89,19 +89,19 @@ def _sample(
         tokens = torch.multinomial(scores.softmax(-1), 1) if config.do_sample else _argmax(scores)
         if pads:
             tokens = tokens.where(running[:, None], config._pad_token_tensor)
-        input_ids = torch.cat([input_ids, tokens], 1)
-        running = running > stopping_criteria(input_ids, all_scores)
 
         # The next step starts before the host learns whether it is needed, so the GPU never waits for the host.
-        news = _fetch(running, *(() if streamer is None else (tokens[:, 0],)))
-        ahead = input_ids.shape[1] < (stopping_criteria.max_length or torch.inf)
-        if ahead:
+        beside.catch_up()
+        if ahead := input_ids.shape[1] + 1 < (stopping_criteria.max_length or math.inf):
             logits = sequence.extend(tokens)
-        still_running, *streamed = news()
-        if streamer is not None:
-            streamer.put(*streamed)
-        if not still_running.any():
-            break
+        with beside:
+            input_ids = torch.cat([input_ids, tokens], 1)
+            running = running > stopping_criteria(input_ids, all_scores)
+            if streamer is not None:
+                streamer.put(tokens[:, 0].cpu())
+            if not running.cpu().any():
+                break
+    input_ids = input_ids.clone()  # into the memory of the caller's stream
     sequence.close(unused=ahead, keep=wanted or getattr(cache, "_is_user_defined", False))
     if streamer is not None:
         streamer.end()
@@ -129,14 +129,12 @@ def _extend(items: tuple[Tensor, ...] | None, item: Tensor) -> tuple[Tensor, ...
     return None if items is None else (*items, item)
 
 
-def _fetch(*tensors: Tensor) -> Callable[[], list[Tensor]]:
-    """Start copying to the host. The result waits for these copies, and for nothing queued after them."""
-    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
-    event = torch.cuda.current_stream(tensors[0].device).record_event() if tensors[0].is_cuda else None
+class _SideStream(torch.cuda.StreamContext):
+    """Work that runs beside the next step. The host waits for it before going on. On a CPU this does nothing."""
 
-    def result() -> list[Tensor]:
-        if event is not None:
-            event.synchronize()
-        return copies
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(torch.cuda.Stream(device) if device.type == "cuda" else None)
 
-    return result
+    def catch_up(self) -> None:
+        if self.stream is not None:
+            self.stream.wait_stream(torch.cuda.current_stream(self.stream.device))

@@ -1,6 +1,7 @@
 """Layers that read the same input as one matmul, with the norm before them and the gate or residual after."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,12 +21,19 @@ class Projection:
             for name in (PREPARED, "bias"):
                 _adjoin([getattr(layer, name) for layer in layers])
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def stacked(self, name: str = PREPARED) -> Any:
+        """The layers' Parameters as one tensor. It is made anew each time, so that its memory goes when they move."""
+        parts = [getattr(layer, name, None) for layer in self.layers]
+        if self.kernels is None or (first := parts[0]) is None:
+            return None
+        return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())  # type: ignore[arg-type]
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, upcoming: Tensor | None = None) -> Tensor:
         """[B, K] -> [B, N]. `residual` is added to in place."""
+        packed, bias = self.stacked(), self.stacked("bias")
         if self.kernels is not None:
-            packed, bias = (_whole([getattr(layer, name) for layer in self.layers]) for name in (PREPARED, "bias"))
-            assert packed is not None
-            if (y := self.kernels.fused(x, packed, bias, self.norm, self.gated, residual)) is not None:
+            y = self.kernels.fused(x, packed, bias, self.norm, self.gated, residual, upcoming)
+            if y is not None:
                 return y
         x = x if self.norm is None else rms_norm(x, *self.norm)
         if self.kernels is not None:
@@ -57,10 +65,3 @@ def _adjoin(parameters: Sequence[nn.Parameter | None]) -> None:
         with torch.inference_mode(False), torch.no_grad():
             for parameter, view in zip(present, torch.cat(present).split([len(p) for p in present]), strict=True):
                 parameter.data = view
-
-
-def _whole(adjoined: Sequence[Tensor | None]) -> Tensor | None:
-    """Made anew each time, so that the memory goes when the layers move."""
-    if (first := adjoined[0]) is None:
-        return None
-    return first.as_strided((sum(len(part) for part in adjoined if part is not None), *first.shape[1:]), first.stride())

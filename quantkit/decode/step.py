@@ -16,9 +16,13 @@ class Step(ABC):
     def __init__(self, model: Any, batch: int, capacity: int) -> None:
         self.batch, self.capacity = batch, capacity
         with torch.device(model.device):
-            self.tokens, self.positions = torch.zeros(2, batch, 1, dtype=torch.long)
+            self.tokens, self._counters = (
+                torch.zeros(batch, 1, dtype=torch.long),
+                torch.zeros(batch + 1, dtype=torch.long),
+            )
             self.mask = torch.ones(batch, capacity, dtype=torch.bool)
-            self.index = torch.zeros((), dtype=torch.long)  # `length`, where a graph can read it
+        # `index` is `length`, where a graph can read it.
+        self.index, self.positions = self._counters[0], self._counters[1:, None]
         self.layers: list[Any] = []
         self.start = self.length = 0
         self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
@@ -55,7 +59,7 @@ class Step(ABC):
 
     def __call__(self, tokens: Tensor) -> Tensor:
         """The result is overwritten by the next call."""
-        self.tokens.copy_(tokens)
+        torch.add(tokens, 0, out=self.tokens)  # a kernel: `copy_` would take the GPU's slower road for transfers
         self.length += 1
         if self._graph is None:
             return self._advance()
@@ -65,8 +69,7 @@ class Step(ABC):
 
     def _advance(self) -> Tensor:
         logits = self.forward()
-        self.positions += 1
-        self.index += 1
+        self._counters += 1
         return logits
 
     def _pairs(self, cache: Cache) -> list[tuple[Any, Any]]:

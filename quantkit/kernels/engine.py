@@ -17,7 +17,7 @@ from quantkit.kernels.decoders import decoder_for
 from quantkit.kernels.dense import Dense
 from quantkit.kernels.launch import HALVES, Card, address, launch, load
 from quantkit.kernels.layout import CELL, STRIP
-from quantkit.kernels.narrow import Narrow
+from quantkit.kernels.narrow import NO_EXTRAS, Extras, Narrow
 from quantkit.kernels.tiling import Tiling, choose_tiling
 from quantkit.kernels.tokens import RoundTokens
 from quantkit.kernels.wide import X_LAYOUT
@@ -74,33 +74,22 @@ class CudaEngine:
         norm: tuple[Tensor, float] | None,
         gated: bool,
         residual: Tensor | None,
+        upcoming: Tensor | None,
     ) -> Tensor | None:
-        if (
-            self.format.activations
-            or x.dtype not in HALVES
-            or (self.rows, self.columns) != self.shape
-            or self.strips % (1 + gated)
-        ):
+        padded = (self.rows, self.columns) != self.shape or self.strips % (1 + gated)
+        if padded or self.format.activations or x.dtype not in HALVES:
             return None
-        plan = self._narrow(
-            x.dtype, self.strips // (1 + gated), norm is not None, gated, residual is not None, one_token=len(x) == 1
-        )
+        steps = {"norm": norm is not None, "gated": gated, "residual": residual is not None}
+        ahead = upcoming is not None and self.card.overlaps
+        plan = self._narrow(x.dtype, self.strips // (1 + gated), **steps, runs_ahead=ahead, one_token=len(x) == 1)
         if len(x) > plan.max_tokens:
             return None
         y = x.new_empty(len(x), plan.strips * STRIP) if residual is None else residual
         gains, epsilon = norm or (None, 0.0)
+        warmed = 0 if upcoming is None else min(upcoming.nbytes, packed.nbytes)  # what memory delivers in this time
         pointers = x.data_ptr(), 0, packed.data_ptr(), address(bias), y.data_ptr()
-        launch(
-            load(plan, self.device),
-            plan.programs,
-            self.device,
-            *pointers,
-            len(x),
-            address(gains),
-            epsilon,
-            0,
-            0,
-        )
+        extras = Extras(address(gains), epsilon, address(upcoming), warmed)
+        launch(load(plan, self.device), plan.programs, self.device, *pointers, len(x), *extras)
         return y
 
     def grouped(self, x: Tensor, chosen: Tensor, packed: Tensor, stride: int) -> Tensor:
@@ -112,8 +101,8 @@ class CudaEngine:
         if plan is not None and plan.max_tokens and 0 < routes <= ROUTES_PER_EXPERT * experts:
             x, scales = self._operand(x, routes // routes_per_row)
             pointers = x.data_ptr(), address(scales), packed.data_ptr(), 0, y.data_ptr()
-            settings = 1, 0, 0.0, chosen.data_ptr(), routes_per_row
-            launch(load(plan, self.device), routes * plan.programs, self.device, *pointers, *settings)
+            extras = Extras(experts=chosen.data_ptr(), routes_per_row=routes_per_row)
+            launch(load(plan, self.device), routes * plan.programs, self.device, *pointers, 1, *extras)
         elif routes:
             ranked, order = chosen.sort()
             ends = torch.searchsorted(ranked, torch.arange(experts, device=self.device), right=True, out_int32=True)
@@ -122,8 +111,8 @@ class CudaEngine:
             y.view(routes, stride)[order] = F.grouped_mm(rows, weights.mT, offs=ends)
         return y
 
-    def _plan_narrow(self, dtype: torch.dtype, strips: int, *args: Any, **options: Any) -> Narrow:
-        return Narrow(self.decoder, HALVES[dtype], self.card, strips, self.records, *args, **options)
+    def _plan_narrow(self, dtype: torch.dtype, strips: int, **options: Any) -> Narrow:
+        return Narrow(self.decoder, HALVES[dtype], self.card, strips, self.records, **options)
 
     def _choose_runner(self, tokens: int, dtype: torch.dtype) -> Run | None:
         if dtype not in HALVES or tokens == 0:
@@ -145,7 +134,7 @@ class CudaEngine:
         def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
             for x_offset, y_offset, count in passes:
                 pointers = x.data_ptr() + x_offset, scales, packed.data_ptr(), bias, y.data_ptr() + y_offset
-                launch(kernel, programs, device, *pointers, count, 0, 0.0, 0, 0)
+                launch(kernel, programs, device, *pointers, count, *NO_EXTRAS)
 
         return run
 
@@ -157,7 +146,7 @@ class CudaEngine:
             tiling.scratch_floats,
         )
         width, box = self.records * self.decoder.width, [tiling.plan.box_tokens, CELL]
-        sizes = tokens, self.strips, tiling.steps, tiling.whole, tiling.splits
+        sizes = tokens, self.strips, tiling.steps, tiling.whole, tiling.splits, tiling.pieces
 
         def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
             source = TensorDescriptor(x, [tokens, width], [width, 1], box, X_LAYOUT)

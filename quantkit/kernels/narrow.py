@@ -7,8 +7,9 @@ strip's columns and adds up through shared memory, so no sum leaves the processo
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from triton import next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -24,6 +25,20 @@ MAX_TOKENS = 8
 IN_FLIGHT, HEAD_START = 54_000, 30_000
 
 
+class Extras(NamedTuple):
+    """The kernel's last arguments, which only some plans use. Tensors are addresses."""
+
+    norm: int = 0  # its gains
+    epsilon: float = 0.0
+    upcoming: int = 0  # the next kernel's weights
+    upcoming_bytes: int = 0
+    experts: int = 0  # int64, one a route
+    routes_per_row: int = 0  # of x
+
+
+NO_EXTRAS = Extras()
+
+
 @dataclass(frozen=True)
 class Narrow:
     """A launch plan: `y = x @ weight.T + bias`, with any of a transformer block's neighbouring steps."""
@@ -37,10 +52,12 @@ class Narrow:
     gated: bool = False  # the weight has twice the strips, and y = silu(first half) * second half
     residual: bool = False  # y is added to
     routes: int = 0  # experts that a token goes through; each (token, expert) then has programs of its own
+    runs_ahead: bool = False  # memory is idle around this kernel, so it reads early and then warms L2 for the next
     one_token: bool = False  # and never more, which allows a shortcut
     tune: tuple = ()
 
     warps = 16
+    reads_once = True  # so the weights need not push x, the cache and the code out of L2
 
     @cached_property
     def programs(self) -> int:
@@ -51,17 +68,12 @@ class Narrow:
         return self.one_token and isinstance(self.decoder, ExponentDecoder)
 
     @property
-    def is_short(self) -> bool:
-        """Whether the start weighs more than the loop, so that small steps are better."""
-        return self.strips * self.parts * self.records <= 8 * self.programs * self.warps
-
-    @property
     def unroll(self) -> int:
         """Records in a step."""
         if self.tune:
             return self.tune[0]
         fits = 2 * self.warps * self.decoder.record_bytes <= HEAD_START
-        return 2 if fits and self.records % 2 == 0 and not self.is_short else 1
+        return 2 if fits and self.records % 2 == 0 else 1
 
     @property
     def cells(self) -> int:
@@ -79,19 +91,18 @@ class Narrow:
     def early_stages(self) -> int:
         if self.tune:
             return self.tune[2]
-        return 1 if self.is_short else max(1, min(self.stages - 1, round(HEAD_START / (self.warps * self.step_bytes))))
+        if self.runs_ahead:
+            return self.stages
+        return max(1, min(self.stages - 1, round(HEAD_START / (self.warps * self.step_bytes))))
 
     @cached_property
     def teams(self) -> int:
-        """Few read longer runs of memory, but a second hides the first one's barriers, and a warp needs steps to do."""
+        """Several hide each other's barriers and end together. More than four read memory in runs too short."""
         if self.tune and self.tune[3]:
             return self.tune[3]
-        teams, share = 1, math.ceil(self.strips / self.programs)
-        while self.warps > teams * self.steps or (
-            teams < min(share, self.warps) and (teams == 1 or 2 * self.warps > teams * self.steps)
-        ):
-            teams *= 2
-        return teams
+        share = math.ceil(self.strips / self.programs)
+        teams = 4 if share > 2 or (share == 2 and self.steps <= self.warps) else share
+        return max(teams, next_power_of_2(math.ceil(self.warps / self.steps)))
 
     @property
     def hop(self) -> int:
@@ -214,6 +225,8 @@ def narrow(
     tokens: gl.int32,
     norm: gl.int64,
     epsilon: gl.float32,
+    upcoming: gl.int64,
+    upcoming_bytes: gl.int32,
     experts: gl.int64,
     routes_per_row: gl.int32,
     plan: gl.constexpr,
@@ -233,12 +246,12 @@ def narrow(
 
     first, memory = program + team * plan.programs, ptx.shared_memory(plan.kilobytes)
     zeros, rows = memory + 2 * plan.partials_bytes, memory + plan.rows_offset
+    if plan.norm:
+        prologue.copy_row(plan, rows + tokens * plan.pitch, norm)
     ends = ring.create(plan, memory + plan.rings_offset, warp, lane)
     ahead = (first, 0 * first, member)
     for stage in gl.static_range(plan.early_stages):  # weights do not depend on the kernel before
         ahead = _request(plan, ends[0] + stage * plan.slot_bytes, weight, ahead, lane)
-    if plan.norm:
-        prologue.copy_row(plan, rows + tokens * plan.pitch, norm)
     ptx.wait_for_previous_kernel(plan.card.overlaps)
     for token in range(1 if plan.one_token else tokens):
         prologue.copy_row(plan, rows + token * plan.pitch, x + token * plan.row_bytes)
@@ -253,6 +266,9 @@ def narrow(
     else:  # a lane points ldmatrix at eight columns of one token, and absent tokens repeat the last one
         fragment = rows + gl.minimum(lane & 7, tokens - 1) * plan.pitch + (lane >> 3) * 16
     ptx.sync_threads(0, 32 * plan.warps)
+    if plan.runs_ahead:
+        share = upcoming_bytes // (16 * plan.programs * plan.warps) * 16
+        ptx.prefetch(upcoming + (warp * plan.programs + program) * share, share, when=ptx.one_lane() & (share > 0))
 
     partials, leads = 512 * plan.members * team + 16 * lane, member == team % plan.members
     slot, phase, token = ends[0], 0, 2 * (lane & 3)

@@ -33,7 +33,8 @@ def _emit(
     """`$0`... are the results, then `args`. The first `updates` arguments share their registers with the results."""
     types = returns if isinstance(returns, tuple) else (returns,)
     if when is not None:
-        text, args = f"@${len(types) + len(args)} {text}", [*args, when]
+        zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(len(types)))  # unset registers would stay live for ever
+        text, args = f"{zeros}@${len(types) + len(args)} {text}", [*args, when]
     values = [semantic.to_tensor(arg) for arg in args]
 
     def letter(dtype: Any) -> str:
@@ -42,7 +43,7 @@ def _emit(
     inputs = [str(i) if i < updates else letter(value.dtype) for i, value in enumerate(values)]
     if not types:  # LLVM wants a result, which takes the first number
         text = _renumber(text, len(values))
-    constraints = ",".join([f"={letter(dtype)}" for dtype in types or (I32,)] + inputs)
+    constraints = ",".join([f"={'' if when is None else '&'}{letter(dtype)}" for dtype in types or (I32,)] + inputs)
     results = gl.inline_asm_elementwise(text, constraints, values, types or (I32,), pure, 1, _semantic=semantic)
     return gl.tuple(list(results)) if isinstance(returns, tuple) else results[0]
 
@@ -174,7 +175,7 @@ def rescale(pairs: Registers, factor: Value, gains: Registers, HALF: gl.constexp
 
 @_template
 def load(emit: Emit, space: str, address: Value, count: int, dtype: Any = U32, when: Value = None) -> Registers:
-    """`count` words. They are undefined where `when` is false."""
+    """`count` words. They are zero where `when` is false."""
     return emit(f"ld.{space}{_vector(count)} {_list(0, count)}, [${count}];", [address], (dtype,) * count, when=when)
 
 
@@ -205,13 +206,16 @@ def shared_memory(KILOBYTES: gl.constexpr) -> Value:
 # The tensor memory accelerator and its barriers
 
 init_barrier = _instruction("mbarrier.init.shared.b64 [$0], $1;")  # barrier, arrivals a phase
-fence_copies = _instruction("fence.proxy.async.shared::cta;")  # later copies follow this thread's reads and writes
+publish_barriers = _instruction("fence.mbarrier_init.release.cluster;")
 arrive = _instruction("mbarrier.arrive.shared.b64 _, [$0];")
 expect_bytes = _instruction("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;")
 arrive_after_copies = _instruction("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];")
-copy_bytes = _instruction(  # destination, source, bytes, barrier
-    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+# Takes the destination, source, bytes and barrier. The constant is the policy of leaving L2 first.
+copy_bytes_once = _instruction(
+    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], 0x12F0000000000000;"
 )
+copy_bytes = _instruction("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];")
+prefetch = _instruction("cp.async.bulk.prefetch.L2.global [$0], $1;")  # address, bytes
 prefetch_tensor_map = _instruction("prefetch.tensormap [$0];")
 copy_box = _instruction(  # destination, tensor map, column, row, barrier
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {$2, $3}], [$4];"

@@ -22,10 +22,12 @@ def slot_bytes(step_bytes: int) -> int:
 def create(plan: gl.constexpr, memory: Value, warp: Value, lane: Value) -> Registers:
     """This warp's (first slot, last slot)."""
     first = memory + warp * plan.stages * plan.slot_bytes
-    ptx.init_barrier(first + lane * plan.slot_bytes, 1 if plan.card.overlaps else 32, when=lane < plan.stages)
+    when = ptx.one_lane() if plan.card.overlaps else lane == 0
+    for stage in gl.static_range(plan.stages):
+        ptx.init_barrier(first + stage * plan.slot_bytes, 1 if plan.card.overlaps else 32, when=when)
+        ptx.init_barrier(first + stage * plan.slot_bytes + 8, 1, when=when)
     if plan.card.overlaps:
-        ptx.init_barrier(first + lane * plan.slot_bytes + 8, 1, when=lane < plan.stages)
-        ptx.fence_copies()
+        ptx.publish_barriers()
     ptx.sync_warp()
     return first, first + (plan.stages - 1) * plan.slot_bytes
 
@@ -36,7 +38,8 @@ def request(plan: gl.constexpr, slot: Value, source: Value, lane: Value, when: V
     if plan.card.overlaps:
         when &= ptx.one_lane()
         ptx.expect_bytes(slot, plan.step_bytes, when=when)
-        ptx.copy_bytes(slot + BARRIER_BYTES, source, plan.step_bytes, slot, when=when)
+        copy: gl.constexpr = ptx.copy_bytes_once if plan.reads_once else ptx.copy_bytes
+        copy(slot + BARRIER_BYTES, source, plan.step_bytes, slot, when=when)
     elif when:
         for start in gl.static_range(0, plan.step_bytes, 512):
             at = start + 16 * lane

@@ -1,18 +1,29 @@
 """How the wide loop covers a product: the tile and the split that a small cost model finds fastest."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from quantkit.kernels.launch import Card
-from quantkit.kernels.layout import Decoder
+from quantkit.kernels.layout import STRIP, Decoder
 from quantkit.kernels.wide import Wide
 
-# Microseconds on an H100 for a processor to multiply one cell of eight strips, by the tokens in the tile.
-CELL_TIME = {16: 0.165, 32: 0.18, 64: 0.225, 128: 0.37, 192: 0.45, 256: 0.61}
-CROWDING = {4: 1.45, 8: 1.15, 16: 1.0}  # by the warps on the processor: a few do not hide each other's waits
-MAX_SPLITS = 16
+# The tiles, as (tokens, strips), and the microseconds in which an H100's processor multiplies one cell of all it holds.
+CELL_TIMES = {
+    (16, 4): 0.185,
+    (16, 16): 0.325,
+    (32, 4): 0.205,
+    (32, 16): 0.355,
+    (64, 4): 0.26,
+    (64, 16): 0.435,
+    (96, 8): 0.29,
+    (128, 8): 0.345,
+    (160, 8): 0.405,
+    (192, 8): 0.465,
+    (224, 8): 0.54,
+    (256, 8): 0.61,
+}
+MAX_SPLITS = 8
 
 
 @dataclass(frozen=True)
@@ -24,27 +35,26 @@ class Tiling:
     splits: int
 
     @property
-    def programs(self) -> int:
+    def pieces(self) -> int:
         return self.whole + self.cut * self.splits
 
     @property
+    def programs(self) -> int:
+        return min(self.pieces, self.plan.places)
+
+    @property
     def scratch_floats(self) -> int:
-        return self.cut * self.splits * self.plan.warps * 16 * self.plan.tokens
+        return self.cut * self.splits * self.plan.warps * STRIP * self.plan.tokens
 
     @property
     def time(self) -> float:
-        plan, processors = self.plan, self.plan.card.processors
-
-        def waves(programs: int, steps: int) -> float:
-            # Programs that start early take whichever places are free, so those that can share a processor will.
-            crowding = CROWDING[plan.warps * plan.residents] if plan.tokens < 192 else 1
-            each = steps * plan.cells * CELL_TIME[plan.tokens] * plan.warps * plan.residents / 8 * crowding
-            return math.ceil(programs / (processors * plan.residents)) * (each + 1.5 + plan.tokens / 128)
-
-        adding = 1 + plan.tokens * plan.warps / 1024 * (self.splits if self.splits > 2 else 1.5) if self.cut else 0
-        return (
-            waves(self.whole, self.steps) + waves(self.cut * self.splits, math.ceil(self.steps / self.splits)) + adding
-        )
+        plan = self.plan
+        sums = plan.tokens * plan.warps / 1024  # in units of 64 kB
+        step, store = plan.cells * CELL_TIMES[plan.tokens, plan.warps], 0.3 + 0.6 * sums
+        time = math.ceil(self.whole / plan.places) * (self.steps * step + store)
+        if self.cut:
+            time += math.ceil(self.steps / self.splits) * step + store + 0.8 + sums * (0.6 + 0.6 * self.splits)
+        return time
 
 
 def choose_tiling(decoder: Decoder, half: str, card: Card, strips: int, records: int, tokens: int) -> Tiling:
@@ -52,15 +62,12 @@ def choose_tiling(decoder: Decoder, half: str, card: Card, strips: int, records:
 
 
 def tilings(decoder: Decoder, half: str, card: Card, strips: int, records: int, tokens: int) -> Iterator[Tiling]:
-    for size, warps in itertools.product(CELL_TIME, (4, 8, 16)):
+    for size, warps in CELL_TIMES:
         plan = Wide(decoder, half, card, size, 2, warps)
-        if records % 2 or plan.x_stages < 4 or plan.stages < 2 or plan.step_bytes > 2200:
+        if records % 2 or plan.x_stages < 4 or plan.step_bytes > 2200 or (warps == 8 and plan.cells > 2):
             plan = Wide(decoder, half, card, size, 1, warps)
-        if not (plan.x_stages >= 3 - (size == 256) and size * warps <= 2048 and (warps > 4 or size <= 128)):
-            continue
         steps, tiles = records // plan.unroll, math.ceil(strips / warps) * math.ceil(tokens / size)
         yield Tiling(plan, steps, tiles, 0, 1)
-        places = card.processors * plan.residents
-        if cut := tiles % places:  # the last wave has room to spare
-            for splits in range(2, min(MAX_SPLITS, steps, places // cut) + 1):
+        if cut := tiles % plan.places:  # the last round has room to spare
+            for splits in range(2, min(MAX_SPLITS, steps, plan.places // cut) + 1):
                 yield Tiling(plan, steps, tiles - cut, cut, splits)

@@ -1,10 +1,11 @@
 """The loop for many tokens, on Hopper's `wgmma`.
 
-A program owns a tile of 4 to 16 strips by up to 256 tokens. Each warp decodes its own strip into the registers of the
+A program takes one tile after another, each of 4 to 16 strips by up to 256 tokens. Each warp decodes its own strip into the registers of the
 MMA's left operand, while x streams through a ring that the warps share. Tiles that would leave processors idle are
 split along the columns, and the last warp to finish a strip adds its parts in order.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,10 +29,16 @@ class Wide:
     unroll: int  # records in a step
     warps: int  # and strips in a tile
 
+    reads_once = False  # other tiles want to find these weights in L2
+
     @property
     def residents(self) -> int:
         """Programs that fit on a processor."""
-        return 2 if self.warps * max(self.tokens, 64) <= 512 else 1
+        return 2 if self.warps == 4 else 1
+
+    @property
+    def places(self) -> int:
+        return self.residents * self.card.processors
 
     @property
     def kilobytes(self) -> int:
@@ -62,6 +69,11 @@ class Wide:
     def box_tokens(self) -> int:
         """In one copy of x, which Triton's descriptors want to be a power of two."""
         return self.tokens & -self.tokens
+
+    @property
+    def tokens_added(self) -> int:
+        """Of a split tile, at a time: as many as leave four parts' sums room in the registers."""
+        return math.gcd(self.tokens, 32 if self.warps == 16 else 64)
 
     @property
     def x_cell_bytes(self) -> int:
@@ -124,89 +136,57 @@ def _multiply(plan: gl.constexpr, sums: Registers, a: Registers, x: Value) -> Re
 
 
 @gluon.jit
-def _load_part(parts: Value, part: Value, COUNT: gl.constexpr, when: Value) -> Registers:
-    values = ()
-    for i in gl.static_range(0, COUNT, 4):
-        values += ptx.load("global.cg", parts + 128 * (part * COUNT + i), 4, gl.float32, when=when)
-    return [gl.where(when, value, 0.0) for value in values]
-
-
-@gluon.jit
-def _add_parts(sums: Registers, parts: Value, counter: Value, part: Value, splits: Value) -> Registers:
-    """Whether this warp was the last to finish its strip and, if so, the total."""
-    COUNT: gl.constexpr = len(sums)
-    TOGETHER: gl.constexpr = max(1, 32 // COUNT)  # parts in flight
-    for i in gl.static_range(0, COUNT, 4):
-        ptx.store("global.cg", parts + 128 * (part * COUNT + i), sums[i : i + 4])
-    last = scratch.is_last(counter, splits)
-    if last:
-        if splits == 2:  # two add up the same in either order
-            sums = epilogue.add(sums, _load_part(parts, 1 - part, COUNT, last))
-        else:
-            sums = ptx.zeros(COUNT, None)
-            for first in range(0, splits, TOGETHER):
-                loaded = ()
-                for i in gl.static_range(TOGETHER):
-                    loaded += (_load_part(parts, first + i, COUNT, last if i == 0 else first + i < splits),)
-                for i in gl.static_range(TOGETHER):
-                    sums = epilogue.add(sums, loaded[i])
-    return last, sums
-
-
-@gluon.jit
-def wide(
-    x: Value,
-    token_scales: gl.int64,
-    weight: gl.int64,
-    bias: gl.int64,
-    y: gl.int64,
-    tokens: gl.int32,
-    strips: gl.int32,
-    steps: gl.int32,
-    whole: gl.int32,
-    splits: gl.int32,
-    parts: gl.int64,
-    counters: gl.int64,
-    plan: gl.constexpr,
-) -> None:
-    """The first `whole` programs take a tile each, and the others 1 / `splits` of one."""
-    decoder: gl.constexpr = plan.decoder
-    ptx.let_next_kernel_start(True)
-    warp, lane = ptx.warp_and_lane()
-    tile, part = gl.program_id(0), 0
-    if tile < whole:
-        splits = 1
-    else:
-        tile, part = whole + (tile - whole) // splits, (tile - whole) % splits
-    begin, end = part * steps // splits, (part + 1) * steps // splits
+def _locate(plan: gl.constexpr, work: Value, sizes: Registers, warp: Value) -> Registers:
+    """A piece of work's (tile, part, parts), and this warp's (strip, first token, first step, end step) in it."""
+    strips, steps, whole, splits = sizes
+    tile, part, parts = work, 0, 1
+    if work >= whole:
+        tile, part, parts = whole + (work - whole) // splits, (work - whole) % splits, splits
     across = (strips + plan.warps - 1) // plan.warps
     strip, token = tile % across * plan.warps + warp, tile // across * plan.tokens
+    return (tile, part, parts), (strip, token, part * steps // parts, (part + 1) * steps // parts)
 
-    memory = ptx.shared_memory(plan.kilobytes)
-    ends = ring.create(plan, _x_barrier(plan, memory, plan.x_stages), warp, lane)
-    # A warp past the last strip repeats it, since wgmma needs all four.
-    weight += gl.minimum(strip, strips - 1).to(gl.int64) * (GAIN_BYTES + steps * plan.step_bytes)
-    ahead = weight + (GAIN_BYTES + begin * plan.step_bytes)
-    ring.request(plan, ends[0], ahead, lane, begin < end)
-    gains = load_gains(decoder, weight, lane)
-    if ptx.thread() < plan.x_stages:
-        ptx.prefetch_tensor_map(ptx.tensor_map("wide"))
-        ptx.init_barrier(_x_barrier(plan, memory, lane), 1)
-        ptx.store("shared", _x_barrier(plan, memory, lane) + 8, (0,))
-        ptx.fence_copies()
-    ptx.sync_threads(0, 32 * plan.warps)
 
-    ptx.wait_for_previous_kernel(True)
-    if warp < gl.minimum(plan.x_stages, end - begin):
-        _request_x(plan, memory, warp, begin + warp, token)
-    for stage in gl.static_range(1, plan.stages):  # only now, or x would queue behind them
-        ring.request(
-            plan, ends[0] + stage * plan.slot_bytes, ahead + stage * plan.step_bytes, lane, begin + stage < end
-        )
-    ahead += plan.stages * plan.step_bytes
-    shift = epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane)
+@gluon.jit
+def _strip_address(plan: gl.constexpr, weight: Value, sizes: Registers, strip: Value) -> Value:
+    """A warp past the last strip repeats it, since wgmma needs all four."""
+    return weight + gl.minimum(strip, sizes[0] - 1).to(gl.int64) * (GAIN_BYTES + sizes[1] * plan.step_bytes)
+
+
+@gluon.jit
+def _fill_rings(
+    plan: gl.constexpr,
+    weight: Value,
+    place: Registers,
+    memory: Value,
+    ends: Registers,
+    cursor: Registers,
+    FIRST: gl.constexpr,
+) -> None:
+    """Ask for a piece's first steps. In a kernel's first, x has to wait for the kernel before, and weights do not."""
+    _, token, begin, end = place
+    slot, _, x_slot, _ = cursor
+    warp, lane = ptx.warp_and_lane()
+    for stage in gl.static_range(plan.stages):
+        ring.request(plan, slot, weight + (GAIN_BYTES + (begin + stage) * plan.step_bytes), lane, begin + stage < end)
+        slot = ring.advance(slot, 0, ends, plan.slot_bytes)[0]
+        if stage == 0:  # any later, and x would queue behind the weights
+            if FIRST:
+                ptx.wait_for_previous_kernel(True)
+            if warp < gl.minimum(plan.x_stages, end - begin):
+                _request_x(plan, memory, (x_slot + warp) % plan.x_stages, begin + warp, token)
+
+
+@gluon.jit
+def _accumulate(
+    plan: gl.constexpr, weight: Value, place: Registers, memory: Value, ends: Registers, cursor: Registers, lane: Value
+) -> Registers:
+    """The sums of one piece, and where the two rings stand after it."""
+    decoder: gl.constexpr = plan.decoder
+    _, token, begin, end = place
+    slot, phase, x_slot, x_phase = cursor
+    ahead, previous, left = weight + (GAIN_BYTES + (begin + plan.stages) * plan.step_bytes), -1, end - begin
     sums = ptx.pin(ptx.zeros(plan.tokens // 2, decoder.operand))
-    slot, phase, x_slot, x_phase, previous, left = ends[0], 0, 0, 0, -1, end - begin
     while left > 0:
         records = ring.take(plan, slot, phase, lane)
         ring.release(plan, slot, phase)
@@ -223,17 +203,100 @@ def wide(
         slot, phase = ring.advance(slot, phase, ends, plan.slot_bytes)
         x_slot, x_phase = ring.advance(x_slot, x_phase, (0, plan.x_stages - 1), 1)
     ptx.wait_for_wgmmas(0)
+    return epilogue.as_floats(ptx.pin(sums)), (slot, phase, x_slot, x_phase)
 
-    finishes, total = strip < strips, epilogue.as_floats(ptx.pin(sums))
-    if finishes & (splits > 1):
-        index = (tile - whole) * plan.warps + warp
-        parts += index * splits * (64 * plan.tokens) + 16 * lane
-        finishes, total = _add_parts(total, parts, counters + 4 * index, part, splits)
-    if finishes:
-        token += 2 * (lane & 3)
-        out = y + (token.to(gl.int64) * strips + strip) * 32 + (lane >> 2) * 4
-        for at in gl.static_range(0, plan.tokens, 8):
-            factors = epilogue.load_token_scales(plan, token_scales, token + at, tokens)
-            pairs = epilogue.outputs(total[at // 2 : at // 2 + 4], gains, factors, shift, plan.half)
-            for i in gl.static_range(2):
-                ptx.store("global", out + (at + i) * strips * 32, (pairs[i],), when=token + at + i < tokens)
+
+@gluon.jit
+def _add_parts(partials: Value, parts: Value, SIZE: gl.constexpr, COUNT: gl.constexpr) -> Registers:
+    """COUNT of a lane's sums over parts that lie SIZE bytes apart, in order, with four parts in flight."""
+    total = ptx.zeros(COUNT, None)
+    for first in range(0, parts, 4):
+        loaded = ()
+        for part in gl.static_range(4):
+            for i in gl.static_range(0, COUNT, 4):
+                at = partials + ((first + part) * SIZE + 128 * i)
+                loaded += ptx.load("global.cg", at, 4, gl.float32, when=first + part < parts)
+        for part in gl.static_range(4):
+            total = epilogue.add(total, loaded[part * COUNT : (part + 1) * COUNT])
+    return total
+
+
+@gluon.jit
+def _store(plan: gl.constexpr, sums: Registers, token: Value, output: Registers) -> None:
+    """Sums that start at this lane's `token`."""
+    y, strips, tokens, token_scales, gains, shift = output
+    out = y + token.to(gl.int64) * strips * 32
+    for at in gl.static_range(0, 2 * len(sums), 8):
+        factors = epilogue.load_token_scales(plan, token_scales, token + at, tokens)
+        pairs = epilogue.outputs(sums[at // 2 : at // 2 + 4], gains, factors, shift, plan.half)
+        for i in gl.static_range(2):
+            ptx.store("global", out + i * 32 * strips, (pairs[i],), when=at + i < tokens - token)
+        out = ptx.pin((out + 256 * strips,))[0]  # or every offset is worked out before the main loop, and spills
+
+
+@gluon.jit
+def wide(
+    x: Value,
+    token_scales: gl.int64,
+    weight: gl.int64,
+    bias: gl.int64,
+    y: gl.int64,
+    tokens: gl.int32,
+    strips: gl.int32,
+    steps: gl.int32,
+    whole: gl.int32,
+    splits: gl.int32,
+    pieces: gl.int32,
+    partials: gl.int64,
+    counters: gl.int64,
+    plan: gl.constexpr,
+) -> None:
+    """Programs take turns at the pieces of work: `whole` tiles, and then 1 / `splits` of a tile each."""
+    PART_BYTES: gl.constexpr = 64 * plan.tokens  # of one warp's sums
+    ptx.let_next_kernel_start(True)
+    warp, lane = ptx.warp_and_lane()
+    memory, sizes = ptx.shared_memory(plan.kilobytes), (strips, steps, whole, splits)
+    when = ptx.one_lane() & (warp < plan.x_stages)
+    ptx.prefetch_tensor_map(ptx.tensor_map("wide"), when=when)
+    ptx.init_barrier(_x_barrier(plan, memory, warp), 1, when=when)
+    ptx.store("shared", _x_barrier(plan, memory, warp) + 8, (0,), when=when)
+    ends = ring.create(plan, _x_barrier(plan, memory, plan.x_stages), warp, lane)
+    ptx.sync_threads(0, 32 * plan.warps)
+    cursor = (ends[0], 0 * warp, 0 * warp, 0 * warp)
+    piece, place = _locate(plan, gl.program_id(0), sizes, warp)
+    _fill_rings(plan, _strip_address(plan, weight, sizes, place[0]), place, memory, ends, cursor, True)
+
+    for work in range(gl.program_id(0), pieces, gl.num_programs(0)):
+        tile, part, parts = piece
+        strip, token = place[0], place[1] + 2 * (lane & 3)
+        mine = _strip_address(plan, weight, sizes, strip)
+        gains, shift = (
+            load_gains(plan.decoder, mine, lane),
+            epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane),
+        )
+        sums, cursor = _accumulate(plan, mine, place, memory, ends, cursor, lane)
+        if work + gl.num_programs(0) < pieces:  # the next piece's operands arrive while this one is stored
+            ptx.sync_threads(0, 32 * plan.warps)
+            piece, place = _locate(plan, work + gl.num_programs(0), sizes, warp)
+            _fill_rings(plan, _strip_address(plan, weight, sizes, place[0]), place, memory, ends, cursor, False)
+
+        output = (
+            y + (strip * 32 + (lane >> 2) * 4),
+            strips,
+            gl.where(strip < strips, tokens, 0),
+            token_scales,
+            gains,
+            shift,
+        )
+        if parts == 1:
+            _store(plan, sums, token, output)
+        else:
+            index = (tile - whole) * plan.warps + warp
+            ours = partials + (index * parts * PART_BYTES + 16 * lane)
+            for i in gl.static_range(0, len(sums), 4):
+                ptx.store("global.cg", ours + (part * PART_BYTES + 128 * i), sums[i : i + 4])
+            if scratch.is_last(counters + 4 * index, parts):
+                for at in range(0, plan.tokens, plan.tokens_added):
+                    _store(
+                        plan, _add_parts(ours + 64 * at, parts, PART_BYTES, plan.tokens_added // 2), token + at, output
+                    )

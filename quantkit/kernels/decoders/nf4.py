@@ -23,13 +23,16 @@ def _look_up(table: Registers, within: Value, between: Value) -> Value:
 
 @gluon.jit
 def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
-    low, high = self.bf16_tables if HALF == "bf16" else self.f16_tables
+    # ptxas would load a constant afresh for each prmt, so hide the tables behind a zero that it cannot see.
+    zero = (ptx.thread() * (gl.num_programs(1) - 1)).to(gl.uint32)
+    low, high = [[zero ^ word for word in table] for table in (self.bf16_tables if HALF == "bf16" else self.f16_tables)]
     scale = scales.decode(words[4 * self.cells + CELL], "bf16", HALF)
     pairs = ()
     for i in gl.static_range(8):
         codes = words[4 * CELL + i // 2]
-        within = tables.four_of(codes & 0x77777777, i % 2)
-        between = tables.four_of(ptx.mask_xor(codes >> 1, 0x44444444, 0x32103210), i % 2)
+        within = codes & 0x77777777
+        between = (ptx.subtract(codes, within) >> 1) + 0x32103210
+        within, between = tables.four_of(within, i % 2), tables.four_of(between, i % 2)
         pairs += tables.to_pairs(_look_up(low, within, between), _look_up(high, within, between))
     return scales.apply(pairs, (scale,), HALF)
 
