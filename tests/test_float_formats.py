@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from quantkit import QuantKitConfig, QuantKitError, QuantLinear, Recipe
 from quantkit.cli import main
-from quantkit.formats import QuantWeight, get_format
+from quantkit.formats import Grid, QuantWeight, get_format
 from quantkit.formats.activations import round_mxfp8
 from quantkit.formats.elements import E2M1, E4M3
 from quantkit.formats.lut3 import codebook_lines
@@ -111,6 +111,15 @@ def test_size_and_error_on_a_gaussian(name, bits, error):
     weight, format = gaussian(128, 1024), get_format(name)
     assert format.nbytes(weight.shape) * 8 / weight.numel() == pytest.approx(bits, abs=1e-3)
     assert relative_mse(format.quantize(weight).dequantize(), weight) <= error
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "nf4", "fp8"])
+def test_the_search_sees_the_true_error(name):
+    weight, importance = gaussian(9, 100) * gaussian(9, 100, seed=1).mul(3).exp(), gaussian(100, seed=2).abs()
+    grid = get_format(name).quantize(weight.index_fill(0, torch.tensor(3), 0)).grid
+    torch.testing.assert_close(
+        grid.error(3 * weight, importance), Grid.error(grid, 3 * weight, importance), atol=0, rtol=1e-3
+    )
 
 
 def test_ordinary_matrices_share_nvfp4s_scale():

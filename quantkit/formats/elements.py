@@ -36,9 +36,27 @@ class Element:
         """The inverse of `to_bits`."""
         return stored
 
+    def distance(self, units: Tensor) -> Tensor:
+        """From each float32 value to the nearest level. On a CPU this is many times faster than finding that level."""
+        least, scratch = torch.full_like(units, torch.inf), torch.empty_like(units)
+        for level in self.values:
+            torch.minimum(least, torch.sub(units, level, out=scratch).abs_(), out=least)
+        return least
 
+
+@dataclass(frozen=True)
 class Minifloat(Element):
     """A sign bit above a magnitude. -0 and +0 have a rank each, so every bit pattern round-trips."""
+
+    mantissa_bits: int
+
+    def distance(self, units: Tensor) -> Tensor:
+        size, subnormal = units.abs(), self.values[len(self.values) // 2 + 1]
+        held = size.clamp_max(self.top)
+        step = (
+            (held.view(torch.int32) & 0x7F800000).view(torch.float32).div_(2**self.mantissa_bits).clamp_min_(subnormal)
+        )
+        return held.div_(step).round_().mul_(step).sub_(size).abs_()
 
     def to_bits(self, ranks: Tensor) -> Tensor:
         sign = len(self.values) // 2
@@ -58,7 +76,7 @@ def _minifloat(exponent_bits: int, mantissa_bits: int, has_nan: bool) -> Miniflo
     ]
     if has_nan:  # it has to sort somewhere, and no weight is nearest to infinity
         magnitudes[-1] = math.inf
-    return Minifloat((*(-magnitude for magnitude in reversed(magnitudes)), *magnitudes))
+    return Minifloat((*(-magnitude for magnitude in reversed(magnitudes)), *magnitudes), mantissa_bits)
 
 
 E2M1 = _minifloat(2, 1, has_nan=False)

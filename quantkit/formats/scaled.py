@@ -16,6 +16,19 @@ from quantkit.formats.packing import pack_bits, pad, to_tiles, unpack_bits
 
 
 @dataclass(frozen=True, kw_only=True)
+class ElementGrid(Grid):
+    """The search of the scales needs only errors, which an element type knows without codes."""
+
+    element: Element
+
+    def error(self, weight: Tensor, importance: Tensor) -> Tensor:
+        groups, scale = self._groups(weight), self.scale[..., None]
+        error = self.element.distance(groups / scale).mul_(scale)
+        error = error.where(error.abs() < torch.inf, groups)  # under a scale of zero, every weight becomes zero
+        return error.square_().mul_(self._groups(importance.expand_as(weight))).sum(2)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Scaled(Format):
     element: ClassVar[Element]
     block: ClassVar[int | None]  # weights in a row that share a scale; None: all of them
@@ -43,7 +56,7 @@ class Scaled(Format):
 
     def grid(self, params: Params, shape: Shape) -> Grid:
         scale = self.scales(params)
-        return Grid(self.element.levels(scale.device), scale, self.group(shape))
+        return ElementGrid(self.element.levels(scale.device), scale, self.group(shape), element=self.element)
 
     def pack(self, codes: Tensor, params: Params) -> dict[str, Tensor]:
         bits = self.element.bits
