@@ -27,7 +27,7 @@ MIXED = [
 ]
 NARROW = [{"layers": "q_proj", "format": "w8a8"}, {"layers": "k_proj", "format": "fp8"}]
 CASES = {
-    "lut3": ("llama", {"tie_word_embeddings": True}, {}),
+    "lut3": ("llama", {"tie_word_embeddings": True, "dtype": torch.float32}, {}),
     "mixed": ("qwen2", {}, {"rules": MIXED, "skip": "1.mlp.up_proj", "head": "int8"}),
     "activations": ("llama", {}, {"rules": NARROW, "activations": "mxfp8"}),
     "experts": ("mixtral", {"num_local_experts": 3}, {"format": "int4", "group_size": 32}),
@@ -49,7 +49,7 @@ for folder in sys.argv[1:]:
 def checkpoint(tiny_folder, quantized):
     def build(case):
         family, sizes, recipe = CASES[case]
-        return quantized(tiny_folder(family, dtype=torch.bfloat16, **sizes), case, **recipe)
+        return quantized(tiny_folder(family, **{"dtype": torch.bfloat16} | sizes), case, **recipe)
 
     return build
 
@@ -58,8 +58,10 @@ def as_bytes(folder):
     return {key: (t.dtype, t.shape, t.flatten().view(torch.uint8).tolist()) for key, t in stored(folder).items()}
 
 
-def layers(folder):
-    return json.loads((folder / "config.json").read_text())["quantization_config"]["layers"]
+def description(folder):
+    config = json.loads((folder / "config.json").read_text())
+    del config["quantization_config"]["recipe"]
+    return config
 
 
 def distance(logits, want):
@@ -71,7 +73,7 @@ def test_export_then_import_gives_the_same_bytes(checkpoint, tmp_path, case):
     ours = checkpoint(case)
     summary = import_checkpoint(export(ours, CT, tmp_path / "exported"), tmp_path / "back")
     assert as_bytes(summary.output) == as_bytes(ours)
-    assert layers(summary.output) == layers(ours)
+    assert description(summary.output) == description(ours)
     assert not summary.notes
     assert (summary.output / "tokenizer.json").read_bytes() == (ours / "tokenizer.json").read_bytes()
 
@@ -92,6 +94,13 @@ def test_experts_are_exported_under_their_original_names(checkpoint, tmp_path):
     assert tensors["model.layers.1.block_sparse_moe.experts.2.w3.weight_shape"].tolist() == [128, 64]
     config = json.loads((tmp_path / "exported" / "config.json").read_text())["quantization_config"]
     assert {"lm_head", "model.layers.0.block_sparse_moe.gate"} <= set(config["ignore"])
+
+
+def test_experts_that_transformers_would_misread_come_with_a_warning(tiny_folder, quantized, tmp_path):
+    ours = quantized(tiny_folder("mixtral"), format="nvfp4")
+    with pytest.warns(UserWarning, match="transformers cannot load these experts"):
+        exported = export(ours, CT, tmp_path / "exported")
+    assert as_bytes(import_checkpoint(exported, tmp_path / "back").output) == as_bytes(ours)
 
 
 @pytest.mark.parametrize(

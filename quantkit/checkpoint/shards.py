@@ -85,6 +85,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """A config that has the model loaded in this type."""
+    keys = "dtype", *config.keys() & {"torch_dtype"}
+    return config | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+
+
 def _read_headers(file: Path) -> dict[str, Tensor]:
     if file.suffix != ".safetensors":
         return {key: tensor.to("meta") for key, tensor in _unpickle(file).items()}

@@ -74,6 +74,17 @@ def config_of(formats: Mapping[str, Format], dense: Collection[str]) -> dict[str
     }
 
 
+def needs_bfloat16(config: Mapping[str, Any]) -> bool:
+    """The library decodes each layout with 8-bit scales to that type, whatever the model's is."""
+    return any("scale_dtype" in group["weights"] for group in config["config_groups"].values())
+
+
+def transformers_reads_experts(formats: Collection[Format]) -> bool:
+    """Version 5.27 takes one scheme for all experts, and of their tensors only the codes and plain scales."""
+    schemes = [_scheme(format)["weights"] for format in formats]
+    return len(schemes) < 2 and all(weights["symmetric"] and "scale_dtype" not in weights for weights in schemes)
+
+
 def _scheme(format: Format) -> dict[str, Any]:
     scheme = format.scheme()
     assert scheme is not None
@@ -88,14 +99,10 @@ class CompressedTensors(Foreign):
         super().__init__(config)
         if config.get("transform_config"):
             raise QuantKitError("this checkpoint rotates activations as it runs, which quantkit's layers do not")
-        if (config.get("sparsity_config") or {}).get("format", "dense") != "dense" or "marlin" in str(
-            config.get("format")
-        ):
+        layout, sparsity = str(config.get("format")), config.get("sparsity_config") or {}
+        if "marlin" in layout or sparsity.get("format", "dense") != "dense":
             raise QuantKitError("sparse layouts cannot be imported")
-        if (
-            config.get("quantization_status", "compressed") not in ("compressed", "frozen")
-            or config.get("format") == "dense"
-        ):
+        if layout == "dense" or config.get("quantization_status", "compressed") not in ("compressed", "frozen"):
             raise QuantKitError("this checkpoint was saved before it was compressed")
         if config.get("kv_cache_scheme"):
             self.notes.add("the key-value cache is not quantised, as it was in the source")
@@ -106,7 +113,7 @@ class CompressedTensors(Foreign):
 
     def read(self, name: str, kind: str, tensors: Mapping[str, Tensor]) -> Matrix:
         group = self._group(name, kind)
-        arguments = USUAL | {key: value for key, value in group["weights"].items() if value is not None}
+        arguments = dict.fromkeys(DEFINING) | USUAL | group["weights"]
         stored, shape = self._tidy(tensors, arguments)
         options = {
             "activations": self._inputs(group.get("input_activations")),
@@ -150,9 +157,8 @@ class CompressedTensors(Foreign):
         scale = stored["weight_scale"]
         if arguments["strategy"] == "tensor":
             scale = scale.view(1, 1).repeat(n, 1)
-        if scale.dim() == 2 and scale.shape[1] == 1 and scale.itemsize > 1:
+        if scale.shape == (n, 1) and (arguments["group_size"] or 0).bit_count() != 1:
             arguments |= {"strategy": "channel", "group_size": None}
-        arguments.setdefault("group_size", None)
         grouped = arguments["type"] == "int" and (arguments["group_size"] or not arguments["symmetric"])
         stored["weight_scale"] = self.narrowed(scale) if grouped else scale
 
@@ -168,9 +174,7 @@ class CompressedTensors(Foreign):
         if not arguments:
             return None
         if arguments["num_bits"] != 8:
-            self.notes.add(
-                f"activations keep the model's dtype; the source rounds them to {arguments['num_bits']} bits"
-            )
+            self.notes.add(f"activations are not rounded, and in the source they have {arguments['num_bits']} bits")
             return None
         if arguments.get("group_size") == MX_BLOCK and arguments["type"] == "float":
             return "mxfp8"

@@ -1,7 +1,9 @@
 """Write a checkpoint of quantkit's as one that needs no quantkit, a block at a time."""
 
 import functools
+import warnings
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from quantkit.checkpoint.hub import locate, name_of
 from quantkit.checkpoint.manifest import MARKER, METHOD, Manifest
-from quantkit.checkpoint.shards import CONFIG, Shards, read_json, weight_files
+from quantkit.checkpoint.shards import CONFIG, Shards, read_json, weight_files, with_dtype
 from quantkit.checkpoint.summary import exported_card
 from quantkit.checkpoint.writer import Writer, check_output
 from quantkit.errors import QuantKitError, blame
@@ -33,6 +35,7 @@ def export(
     dtype: str | None = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
+    note: Callable[[str], None] = warnings.warn,
 ) -> Path:
     """`to` is "compressed-tensors", which loses nothing, or "dense", for weights of `dtype` (by default bfloat16)."""
     if (to := to.lower()) not in (compressed.METHOD, "dense"):
@@ -61,6 +64,8 @@ def export(
         writer.copy_companions(folder)
         files = [writer.shard(index, len(parts)) for index in range(len(parts))]
         writer.publish(files, exporter.config(config), exported_card(folder, name_of(model), to, manifest.recipe))
+    for text in exporter.notes:
+        note(text)
     return output
 
 
@@ -70,6 +75,7 @@ class _Exporter(ABC):
     def __init__(self, model: PreTrainedModel, manifest: Manifest, shards: Shards) -> None:
         self.model, self.manifest, self.shards = model, manifest, shards
         self.layers = find_layers(model)
+        self.notes: list[str] = []
 
     @abstractmethod
     def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -103,8 +109,7 @@ class _Dense(_Exporter):
         return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in original.items()}
 
     def config(self, config: dict[str, Any]) -> dict[str, Any]:
-        name = str(self.dtype).removeprefix("torch.")
-        return config | {"dtype": name} | ({"torch_dtype": name} if "torch_dtype" in config else {})
+        return with_dtype(config, self.dtype)
 
 
 class _Compressed(_Exporter):
@@ -119,6 +124,11 @@ class _Compressed(_Exporter):
                 if isinstance(self.layers[name], Transposed):
                     raise QuantKitError(f"{compressed.METHOD} has no Conv1D layers; use --to dense")
                 compressed.check_expressible(packed)
+        experts = {packed.format for name, packed in manifest.layers.items() if isinstance(self.layers[name], Experts)}
+        if not compressed.transformers_reads_experts(experts):
+            self.notes.append(
+                "transformers cannot load these experts correctly; for it, use --to dense or --format int4"
+            )
         linear = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         self.formats = {name: packed.format for name, packed in manifest.layers.items() if name in linear}
         self.dense = linear - manifest.layers.keys()
@@ -146,4 +156,6 @@ class _Compressed(_Exporter):
         return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in out.items()}
 
     def config(self, config: dict[str, Any]) -> dict[str, Any]:
-        return config | {"quantization_config": compressed.config_of(self.formats, self.dense)}
+        stored = compressed.config_of(self.formats, self.dense)
+        config = with_dtype(config, torch.bfloat16) if compressed.needs_bfloat16(stored) else config
+        return config | {"quantization_config": stored}

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 
 from quantkit.checkpoint.hub import locate, name_of
 from quantkit.checkpoint.manifest import MARKER, METHOD, Manifest, Packed
-from quantkit.checkpoint.shards import CONFIG, Shards, read_json, weight_files
+from quantkit.checkpoint.shards import CONFIG, Shards, read_json, weight_files, with_dtype
 from quantkit.checkpoint.summary import Summary
 from quantkit.checkpoint.writer import Writer, check_output
 from quantkit.errors import QuantKitError, blame
@@ -66,6 +66,8 @@ def import_checkpoint(
             notes=sorted(reader.notes),
         )
         writer.copy_companions(folder, without=SIDE_FILES)
+        if method == compressed.METHOD:  # an export may have had to name another type than its tensors have
+            config = with_dtype(config, source.dtype)
         writer.publish(files, config | {"quantization_config": manifest.to_dict()}, summary.card(folder))
     return summary
 
@@ -152,9 +154,8 @@ class _Source:
         if layer is None or layer.obstacle not in (None, "outside the language model", "outside the blocks"):
             raise QuantKitError(f"it cannot run quantised here: {layer.obstacle if layer else 'not a linear layer'}")
         matrix = assemble(traced, functools.partial(self._read, "Embedding" if isinstance(layer, Table) else "Linear"))
-        scales = (t for name, t in matrix.tensors.items() if "scale" in name and t.is_floating_point())
-        if not all(scale.float().isfinite().all() for scale in scales):
-            raise QuantKitError("its scales hold NaN or infinite values")
+        if not all(t.float().isfinite().all() for t in matrix.tensors.values() if t.is_floating_point()):
+            raise QuantKitError("it holds NaN or infinite values")
         if matrix.packed.shape != layer.shape:
             uneven = isinstance(layer, Experts) and layer.weights.shape[1] % 16
             sizes = f"it is stored as {list(matrix.packed.shape)}, but {CONFIG} makes it {list(layer.shape)}"
