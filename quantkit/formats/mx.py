@@ -14,6 +14,8 @@ from quantkit.formats.elements import E2M1, E4M3
 from quantkit.formats.floats import from_e8m0, to_e8m0
 from quantkit.formats.scaled import Scaled
 
+LEAST_EXPONENT = -90  # a method may nudge the weights of a block of zeros, and `weight / scale` must stay finite
+
 
 @dataclass(frozen=True, kw_only=True)
 class Microscaled(Scaled):
@@ -24,8 +26,8 @@ class Microscaled(Scaled):
 
     def candidates(self, extreme: Tensor, shared: Params) -> Iterable[Tensor]:
         (mantissa, exponent), (top_mantissa, top_exponent) = extreme.abs().frexp(), math.frexp(self.element.top)
-        unclipped = (exponent - top_exponent + (mantissa > top_mantissa)).where(extreme != 0, -126)
-        return (to_e8m0((unclipped - step).clamp_min(-126)) for step in range(self.halvings + 1))
+        unclipped = (exponent - top_exponent + (mantissa > top_mantissa)).where(extreme != 0, LEAST_EXPONENT)
+        return (to_e8m0((unclipped - step).clamp_min(LEAST_EXPONENT)) for step in range(self.halvings + 1))
 
     def scales(self, params: Params) -> Tensor:
         return from_e8m0(params["scale"])
