@@ -24,8 +24,6 @@ from quantkit.hf import load
 from quantkit.recipe import Recipe
 from quantkit.text import read_tokens
 
-ORIGINAL = "original"
-
 
 @dataclass(frozen=True)
 class Result:
@@ -58,11 +56,11 @@ def compare(
         tokenizer = load.load_tokenizer(model, trust_remote_code)
         cut = cut_windows(read_tokens(data, tokenizer, context * windows, split="test"), context)
 
-        def judge(name: str, folder: Path, bits: float) -> Result:
+        def judge(name: str, folder: Path, bits: float, original: bool = False) -> Result:
             status(f"{name}: scoring")
             loaded = load.load_model(folder, device, None, trust_remote_code)
             load.check_length(loaded, len(cut[0]))
-            if name == ORIGINAL:
+            if original:
                 scored = score(_Tape(Path(scratch), loaded), cut)
             else:
                 scored = score(loaded, cut, _Tape(Path(scratch)))
@@ -70,7 +68,7 @@ def compare(
             return Result(name, bits, Shards(weight_files(folder)).nbytes, scored.perplexity, scored.kl or 0.0, speed)
 
         largest = max(Shards(weight_files(locate(model))).headers.values(), key=Tensor.numel)
-        yield judge(ORIGINAL, locate(model), 8.0 * largest.itemsize)
+        yield judge("original", locate(model), 8.0 * largest.itemsize, original=True)
         for name, recipe in recipes.items():
             gc.collect()  # the last model's memory
             summary = pipeline.quantize(

@@ -1,14 +1,7 @@
 import json
 
 import pytest
-
-from quantkit.cli import main
-
-
-def run(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        main(list(map(str, arguments)))
-    return stop.value.code, capsys.readouterr().out
+from test_roofline import run
 
 
 @pytest.fixture

@@ -94,6 +94,14 @@ def test_a_tied_matrix_serves_the_base_model_and_can_be_offloaded(tiny_folder, q
     torch.testing.assert_close(offloaded(TOKENS).logits, model(TOKENS).logits)
 
 
+def test_a_lookup_compiles_into_one_graph():
+    table = QuantEmbedding(260, 64, get_format("lut3"))
+    table.load_state_dict(table.format.quantize(gaussian(260, 64)).pack() | {"weight": torch.empty(0)})
+    compiled = torch.compile(table, backend="aot_eager", fullgraph=True)
+    for tokens in (TOKENS, TOKENS[:, :3], TOKENS[:, :1]):
+        assert torch.equal(compiled(tokens), table(tokens))
+
+
 def test_t5_shares_one_table_among_four_layers(tiny_folder, quantized):
     source = tiny_folder("t5", auto="AutoModelForSeq2SeqLM", base=T5)
     model = AutoModelForSeq2SeqLM.from_pretrained(quantized(source, embeddings="int8"))

@@ -11,7 +11,7 @@ LAYER = [Matmul((8192, 8192))]
 
 def run(capsys, *arguments):
     with pytest.raises(SystemExit) as stop:
-        main(["roofline", *map(str, arguments)])
+        main(list(map(str, arguments)))
     return stop.value.code, capsys.readouterr().out
 
 
@@ -48,7 +48,16 @@ def test_a_token_reads_only_its_experts(tiny_folder):
 
 def test_the_command_prints_a_table_and_draws_it(capsys, tmp_path):
     code, out = run(
-        capsys, "8192x8192", "--card", "a100", "--formats", "BF16", "int4,lut3", "--plot", tmp_path / "p.PNG"
+        capsys,
+        "roofline",
+        "8192x8192",
+        "--card",
+        "a100",
+        "--formats",
+        "BF16",
+        "int4,lut3",
+        "--plot",
+        tmp_path / "p.PNG",
     )
     assert code == 0
     assert out.splitlines()[4].split() == "bf16 134.2 MB 86.3 86.3 86.3 110 441 201 tokens".split()  # noqa: SIM905
@@ -57,7 +66,9 @@ def test_the_command_prints_a_table_and_draws_it(capsys, tmp_path):
 
 
 def test_a_model_is_the_sum_of_its_layers(capsys, tiny_folder):
-    _, out = run(capsys, tiny_folder(), "--card", "H100", "--formats", "int4", "--group-size", "32", "--json")
+    _, out = run(
+        capsys, "roofline", tiny_folder(), "--card", "H100", "--formats", "int4", "--group-size", "32", "--json"
+    )
     assert json.loads(out)["formats"]["int4"]["bytes"] == 2 * (3 * 64 * 64 + 3 * 64 * 128) * 4.5 / 8
 
 
@@ -72,13 +83,13 @@ def test_a_model_is_the_sum_of_its_layers(capsys, tiny_folder):
     ],
 )
 def test_mistakes_get_one_line(capsys, arguments, message):
-    code, out = run(capsys, *arguments)
+    code, out = run(capsys, "roofline", *arguments)
     assert message in code and not out
 
 
 @pytest.mark.gpu
 def test_measuring_puts_a_time_beside_each_prediction(capsys):
-    _, out = run(capsys, "1024x1024", "--formats", "bf16,lut3", "--tokens", "1,64", "--measure", "--json")
+    _, out = run(capsys, "roofline", "1024x1024", "--formats", "bf16,lut3", "--tokens", "1,64", "--measure", "--json")
     report = json.loads(out)
     assert report["card"] in torch.cuda.get_device_name()
     assert all(entry["measured_us"].keys() == {"1", "64"} for entry in report["formats"].values())
