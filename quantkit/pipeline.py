@@ -73,11 +73,14 @@ def quantize(
         replaced = sum(source.weights.headers[layers[name].key].nbytes for name in manifest.layers)
         writer.check_room(source.shards.nbytes - replaced + manifest.nbytes)
         run = _Run(writer, progress, [*source.blocks, REST])
-        method = choose(Job(source, recipe, layers, plan.formats, writer.scratch, ranks, run.status))
+        # A tied matrix is fitted as the head: that is where its errors cost most, and where it has inputs to go by.
+        heads = {layer.origin: name for name, layer in layers.items() if layer.role == "head"}
+        formats = {heads.get(name, name): format for name, format in plan.formats.items()}
+        method = choose(Job(source, recipe, layers, formats, writer.scratch, ranks, run.status))
         if plan.choices:
             chosen = ranks.first(lambda: _spend_bits(method.job, plan.choices))
-            plan.formats.update({name: plan.choices[name][choice] for name, choice in chosen.items()})
-            manifest.layers.update({name: Packed(plan.formats[name], layers[name].shape) for name in chosen})
+            formats.update({name: plan.choices[name][choice] for name, choice in chosen.items()})
+            manifest.layers.update({name: Packed(formats[name], layers[name].shape) for name in chosen})
         run.walk(method)
 
         run.status("checking the result")
@@ -200,7 +203,7 @@ def _tensors(job: Job, part: str, fitted: Fitted) -> dict[str, Tensor]:
     source = job.source
     tensors = source.state(part)
     for name, weight in fitted.weights.items():
-        layer = job.layers[name]
+        layer = job.layers[job.layers[name].origin or name]
         tensors |= layer.tensors(weight, like=tensors.pop(layer.key))
     if part == REST:
         tensors |= source.shards.read(key for key in source.weights.extras if not OBSOLETE.search(key))

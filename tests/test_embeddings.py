@@ -94,6 +94,19 @@ def test_a_tied_matrix_serves_the_base_model_and_can_be_offloaded(tiny_folder, q
     torch.testing.assert_close(offloaded(TOKENS).logits, model(TOKENS).logits)
 
 
+def test_a_tied_matrix_is_calibrated_as_the_head(tiny_model, tokenizer, quantized, tmp_path):
+    model = tiny_model(tie_word_embeddings=True, num_hidden_layers=1)
+    model.model.norm.weight.data[:3] *= 8
+    model.save_pretrained(tmp_path / "source")
+    tokenizer.save_pretrained(tmp_path / "source")
+    errors = {}
+    for method, settings in {"rtn": {}, "auto": {"effort": "fast", "calibration_tokens": 256}}.items():
+        output = quantized(tmp_path / "source", method, format="int8", embeddings="lut3", method=method, **settings)
+        difference = AutoModelForCausalLM.from_pretrained(output).lm_head.dequantize() - model.lm_head.weight
+        errors[method] = (model.model(TOKENS)[0] @ difference.T).square().sum()
+    assert errors["auto"] < 0.8 * errors["rtn"]
+
+
 def test_a_lookup_compiles_into_one_graph():
     table = QuantEmbedding(260, 64, get_format("lut3"))
     table.load_state_dict(table.format.quantize(gaussian(260, 64)).pack() | {"weight": torch.empty(0)})

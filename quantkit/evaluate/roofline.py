@@ -25,8 +25,8 @@ class Card:
     bandwidth: float  # GB/s
     peaks: Mapping[str | None, float]  # tensor-core TFLOP/s by the activations' format; None for 16 bits
 
-    @classmethod
-    def named(cls, name: str) -> Self:
+    @staticmethod
+    def named(name: str) -> "Card":
         if name.lower() not in CARDS:
             raise QuantKitError(f"unknown card {name!r}; choose from {', '.join(card.name for card in CARDS.values())}")
         return CARDS[name.lower()]

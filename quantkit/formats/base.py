@@ -72,7 +72,9 @@ class Format(ABC):
         importance = weight.new_ones(()) if importance is None else importance
         shared = self.fit_shared(weight)
         step = self.chunk_rows(weight)
-        chunks = zip(weight.split(step), importance.to(weight.device, torch.float32).expand_as(weight).split(step), strict=True)
+        chunks = zip(
+            weight.split(step), importance.to(weight.device, torch.float32).expand_as(weight).split(step), strict=True
+        )
         parts = [self.fit_rows(rows.float(), weights, shared) for rows, weights in chunks]
         return {name: torch.cat([part[name] for part in parts]) for name in parts[0]} | shared
 
