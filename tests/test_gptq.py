@@ -53,7 +53,7 @@ def test_with_an_identity_hessian_gptq_is_rounding(format, shape):
     weight, format = gaussian(*shape).bfloat16().float(), format.for_shape(shape)  # 16-bit weights do hit ties
     cost, rounded = cost_of(torch.eye(shape[1]), shape[0], damping=0), format.quantize(weight)
     assert torch.equal(round_with_feedback(weight, rounded.grid, cost)[0], rounded.codes)
-    assert torch.equal(gptq(weight, format, cost, passes=2)[0].dequantize(), rounded.dequantize())
+    assert torch.equal(gptq(weight, format, cost, passes=2).dequantize(), rounded.dequantize())
 
 
 @pytest.mark.parametrize("name", ["lut3", "int4", "nvfp4"])
@@ -76,6 +76,7 @@ def test_the_cost_is_the_trace_and_solve_inverts():
     whole = torch.block_diag(damped(outputs), damped(outputs))
     trace = (whole @ error.double() @ damped(inputs) @ error.double().T).trace().item()
     assert cost(error) == pytest.approx(trace, rel=1e-4)
+    assert cost.relative(error / 10, error) == pytest.approx(0.1)
     back = cost.inputs[0].solve(error).double() @ damped(inputs) * inputs.diag().median()
     torch.testing.assert_close(back.float(), error, atol=1e-3, rtol=0)
 
@@ -84,7 +85,7 @@ def test_the_cost_is_the_trace_and_solve_inverts():
 def test_each_side_of_the_feedback_beats_the_one_before(format):
     weight, inputs, outputs = gaussian(64, 128), correlated(128, 1), correlated(64, 5)
     both = cost_of(inputs, 64, outputs[None])
-    tries = [format.quantize(weight), *(gptq(weight, format, cost, 2)[0] for cost in (cost_of(inputs, 64), both))]
+    tries = [format.quantize(weight), *(gptq(weight, format, cost, 2) for cost in (cost_of(inputs, 64), both))]
     rounded, one_sided, two_sided = (both(weight - fitted.dequantize()) for fitted in tries)
     assert two_sided < 0.7 * one_sided
     assert one_sided < 0.7 * rounded
@@ -94,7 +95,8 @@ def test_each_side_of_the_feedback_beats_the_one_before(format):
 def test_descent_ends_where_no_single_code_can_do_better(format):
     weight, cost = gaussian(4, 32), cost_of(correlated(32, 1), 4, correlated(4, 5)[None])
     start = format.for_shape((4, 32)).quantize(weight)
-    fitted, error = descend(weight, start, cost, 100)
+    fitted = descend(weight, start, cost, 100)
+    error = cost(weight - fitted.dequantize())
     assert error < 0.9 * cost(weight - start.dequantize())
     for index, step in itertools.product(range(0, 128, 3), (-1, 1)):
         codes = fitted.codes.int()
@@ -105,8 +107,8 @@ def test_descent_ends_where_no_single_code_can_do_better(format):
 def test_stacked_experts_are_each_fitted_to_their_own_inputs():
     weight, format, hessians = gaussian(32, 64), get_format("lut3"), [correlated(64, 1), correlated(64, 9)]
     costs = [cost_of(hessian, 16) for hessian in hessians]
-    stacked, _ = gptq(weight, format, Cost([cost.inputs[0] for cost in costs], costs[0].outputs), 1)
-    apart = [gptq(rows, format, cost, 1)[0].dequantize() for rows, cost in zip(weight.split(16), costs, strict=True)]
+    stacked = gptq(weight, format, Cost([cost.inputs[0] for cost in costs], costs[0].outputs), 1)
+    apart = [gptq(rows, format, cost, 1).dequantize() for rows, cost in zip(weight.split(16), costs, strict=True)]
     assert torch.equal(stacked.dequantize(), torch.cat(apart))
 
 
@@ -125,14 +127,14 @@ SINGULAR = {
 def test_a_singular_hessian_ends_no_worse_than_rounding(name, kind, damping):
     weight, format, hessian = gaussian(16, 64, seed=3), get_format(name), SINGULAR[kind]
     cost = cost_of(hessian, 16, damping=damping)
-    fitted, error = gptq(weight, format, cost, 2)
-    assert error == cost(weight - fitted.dequantize()) <= cost(weight - format.quantize(weight).dequantize())
+    fitted = gptq(weight, format, cost, 2)
+    assert cost(weight - fitted.dequantize()) <= cost(weight - format.quantize(weight).dequantize())
 
 
 @pytest.mark.parametrize("value", [0, torch.nan, torch.inf])
 def test_a_useless_hessian_gives_rounding(value):
     weight, format, cost = gaussian(16, 64), get_format("lut3"), cost_of(torch.full((64, 64), float(value)), 16)
-    assert torch.equal(gptq(weight, format, cost, 1)[0].dequantize(), format.quantize(weight).dequantize())
+    assert torch.equal(gptq(weight, format, cost, 1).dequantize(), format.quantize(weight).dequantize())
     assert not cost.inputs[0].solve(weight).any()
 
 

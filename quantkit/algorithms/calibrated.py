@@ -44,7 +44,8 @@ class Calibrated(DataFree):
 
     @torch.no_grad()
     def start(self) -> None:
-        corpus, self.measured, self.notes = self.job.ranks.first(self._prepare)
+        corpus, self.measured, notes = self.job.ranks.first(self._prepare)
+        self.notes += notes
         self._begin(corpus)
 
     def state_dict(self) -> dict[str, Any]:
@@ -76,7 +77,7 @@ class Calibrated(DataFree):
                 errors.append(error)
                 if in_turn:
                     job.source.model.get_parameter(layers[name].key).copy_(layers[name].as_dense(weight.dequantize()))
-        return Fitted(weights, (sum(errors) / len(errors)) ** 0.5 if errors else None)
+        return Fitted(weights, sum(errors) / len(errors) if errors else None)
 
     def finish(self, result: LazyModel) -> dict[str, float]:
         if self.corpus is None:
@@ -134,7 +135,7 @@ class Calibrated(DataFree):
                 outputs.setdefault(feed.source, alike).rescale(factors)
 
     def _fit(self, stage: Stage, outputs: Mapping[str, Sensitivity]) -> dict[str, tuple[QuantWeight, float]]:
-        """Each layer's quantised weight and its squared relative error."""
+        """Each layer's quantised weight and the relative error of its outputs."""
         job, settings = self.job, self.settings
 
         @functools.lru_cache(maxsize=1)  # layers that share their inputs come in a row
@@ -152,10 +153,10 @@ class Calibrated(DataFree):
                 cost = Cost(inputs, Curvature.flat(len(weight) // len(inputs), job.device))
             if (drift := stage[name].drift) is not None:
                 weight = weight + inputs[0].solve(drift)
-            fitted, error = gptq(weight, job.plan[name], cost, settings.passes)
+            fitted = gptq(weight, job.plan[name], cost, settings.passes)
             if settings.sweeps:
-                fitted, error = descend(weight, fitted, cost, settings.sweeps)
-            return fitted, error and error / cost(weight)
+                fitted = descend(weight, fitted, cost, settings.sweeps)
+            return fitted, cost.relative(weight - fitted.dequantize(), weight)
 
         return job.map(fit, list(stage))
 

@@ -12,15 +12,15 @@ from quantkit.formats import QuantWeight
 BANDS = 32  # the rows of a band move at the same time, each as if the others stood still
 
 
-def descend(weight: Tensor, fitted: QuantWeight, cost: Cost, sweeps: int) -> tuple[QuantWeight, float]:
-    """Sweep until the cost stops falling. Returns the best codes and their cost."""
-    best = fitted, cost(weight - fitted.dequantize())
+def descend(weight: Tensor, fitted: QuantWeight, cost: Cost, sweeps: int) -> QuantWeight:
+    """Sweep until the cost stops falling."""
+    least = cost(weight - fitted.dequantize())
     for _ in range(sweeps):
-        fitted = replace(fitted, codes=_sweep(weight, fitted, cost))
-        if not (error := cost(weight - fitted.dequantize())) < best[1]:
+        swept = replace(fitted, codes=_sweep(weight, fitted, cost))
+        if not (reached := cost(weight - swept.dequantize())) < least:
             break
-        best = fitted, error
-    return best
+        fitted, least = swept, reached
+    return fitted
 
 
 def _sweep(weight: Tensor, fitted: QuantWeight, cost: Cost) -> Tensor:

@@ -16,6 +16,7 @@ from quantkit.algorithms.curvature import Curvature
 from quantkit.formats import Format, Grid, QuantWeight
 
 BANDS = 8  # rows in a band are rounded side by side, and so cannot make up for each other
+SAMPLE_ROWS = 32
 SLACK = 1.3  # a pass that costs no more than this times what its importances predict has had room for its nudges
 
 
@@ -32,6 +33,15 @@ class Cost:
             terms = self.outputs.feedback @ error[rows][..., inputs.order[0]] @ inputs.feedback[0].T
             total += (terms.square_() @ inputs.pivots[0] * self.outputs.pivots).sum()
         return total.item()
+
+    def relative(self, error: Tensor, weight: Tensor) -> float:
+        """The size of the error in the layer's outputs over that of the outputs, on a sample of the rows."""
+        sizes = error.new_zeros(2)
+        for rows, inputs in self.parts():
+            sample = rows.flatten()[:: -(-rows.numel() // SAMPLE_ROWS)]
+            both = torch.stack([error[sample], weight[sample]])[..., inputs.order[0]]
+            sizes += ((both @ inputs.feedback[0].T).square_() @ inputs.pivots[0]).sum(1)
+        return (sizes[0] / sizes[1]).sqrt().nan_to_num().item()
 
     def parts(self) -> Iterator[tuple[Tensor, Curvature]]:
         """Each part's rows, [panels, n] in the order of their rounding, and its H."""
@@ -52,8 +62,8 @@ class Cost:
         return (side.unsorted(torch.cat(rows, 1))[:, None] * columns[:, None]).flatten(0, 1)
 
 
-def gptq(weight: Tensor, format: Format, cost: Cost, passes: int) -> tuple[QuantWeight, float]:
-    """The best of up to `passes` tries and of rounding to nearest, and what its error costs.
+def gptq(weight: Tensor, format: Format, cost: Cost, passes: int) -> QuantWeight:
+    """The best of up to `passes` tries and of rounding to nearest.
 
     Where nudges carry weights past the ends of their grid, the next pass fits the grid to the nudged weights.
     """
@@ -70,7 +80,7 @@ def gptq(weight: Tensor, format: Format, cost: Cost, passes: int) -> tuple[Quant
         if not remaining or least <= SLACK * expected or not nudged.isfinite().all():
             break
         params = format.fit(nudged, importance)
-    return best, least
+    return best
 
 
 def round_with_feedback(weight: Tensor, grid: Grid, cost: Cost) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ class Settings:
 EFFORTS = {
     "fast": Settings(tokens=2**12, sensitivity_tokens=2**10, follow_drift=False),
     "default": Settings(tokens=2**15, sensitivity_tokens=2**13, follow_drift=True),
-    "best": Settings(tokens=2**17, sensitivity_tokens=2**15, follow_drift=True, sweeps=4),
+    "best": Settings(tokens=2**16, sensitivity_tokens=2**14, follow_drift=True, sweeps=4),
 }
 
 
