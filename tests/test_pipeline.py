@@ -108,6 +108,15 @@ def test_what_goes_with_a_model_is_kept_and_nothing_else(source, quantized):
     assert contents(source) == before
 
 
+def test_links_are_followed_only_to_the_models_own_files(source, quantized, tmp_path):
+    linked = shutil.copytree(source, tmp_path / "linked", copy_function=os.symlink)
+    assert contents(quantized(linked))["tokenizer.json"] == contents(source)["tokenizer.json"]
+    (tmp_path / "diary").write_text("private")
+    (source / "notes.txt").symlink_to(tmp_path / "diary")
+    with pytest.raises(QuantKitError, match=r"notes\.txt is a link"):
+        quantized(source, output="other")
+
+
 def test_a_name_stays_text_in_the_model_card(source, quantized):
     name = "a_b [c](d) <b>\n# ```'"
     card = (quantized(source.rename(source.with_name(name)), output=name + "2") / "README.md").read_text()

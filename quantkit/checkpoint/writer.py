@@ -33,6 +33,7 @@ class Writer:
 
     def __init__(self, output: Path, source: Path, settings: Mapping[str, Any], overwrite: bool = False) -> None:
         check_output(output, overwrite, source)
+        _companions(source)  # refuses a stray link now, and not after the work
         self.output, self.overwrite = output.resolve(), overwrite
         self.settings = json.loads(json.dumps(settings))
         self.partial = self.output.with_name(self.output.name + ".partial")
@@ -111,7 +112,7 @@ class Writer:
 
     def copy_companions(self, source: Path, without: Iterable[str] = ()) -> None:
         skipped = {CONFIG, *without, *([CARD] if (source / SOURCE_CARD).exists() else [])}  # the first card is kept
-        for path in {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}:
+        for path in _companions(source):
             name = path.relative_to(source)
             if str(name) in skipped or path.name.endswith(INDEX) or path.name.startswith("."):
                 continue
@@ -146,6 +147,18 @@ class Writer:
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         draft.replace(path)
+
+
+def _companions(source: Path) -> set[Path]:
+    """A link in a stranger's model could point at any private file, and the copy might well be uploaded."""
+    paths = {path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()}
+    home = (source / CONFIG).resolve().parent
+    for path in paths:
+        target = path.resolve()
+        in_hub_cache = "blobs" in target.parts
+        if not (target.is_relative_to(source.resolve()) or target.parent == home or in_hub_cache):
+            raise QuantKitError(f"{path} is a link out of the model's folder; put a copy in its place, or remove it")
+    return paths
 
 
 def check_output(output: Path, overwrite: bool, source: Path | None = None) -> None:
