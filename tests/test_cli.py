@@ -104,6 +104,7 @@ def test_bench_keeps_prefill_and_decode_apart(run, tiny_folder, quantized, monke
         ("inspect .", "no config.json"),
         ("perplexity MODEL --data missing.txt", "no such file"),
         ("perplexity MODEL --data text.txt --dtype int3", "unknown dtype"),
+        ("generate MODEL caf\udce9", "not UTF-8"),
         ("generate MODEL Hi --max-new-tokens 5000", "the model has 1,024"),
     ],
 )

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quantkit.errors import QuantKitError
 from quantkit.hf.structure import is_experts
 
 
@@ -38,6 +39,8 @@ def measure(model: Any, batch: int = 1, prompt_tokens: int = 128, new_tokens: in
     _seconds(model, prompt, 1)
     first = statistics.median(_seconds(model, prompt, 1) for _ in range(repeats))
     whole = statistics.median(_seconds(model, prompt, new_tokens) for _ in range(repeats))
+    if whole <= first:
+        raise QuantKitError("decoding was lost in the noise of the prefill's time; ask for more new tokens")
     steps_per_second = (new_tokens - 1) / (whole - first)
     return Speed(
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),

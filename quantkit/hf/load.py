@@ -9,7 +9,7 @@ from transformers.utils.logging import disable_progress_bar
 from quantkit.checkpoint.hub import locate
 from quantkit.checkpoint.shards import Shards, weight_files
 from quantkit.decode import optimize
-from quantkit.errors import QuantKitError
+from quantkit.errors import QuantKitError, blame
 from quantkit.hf import auto
 from quantkit.ranks import choose_device
 
@@ -67,9 +67,12 @@ def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrai
 
 def encode_prompt(tokenizer: PreTrainedTokenizerBase, prompt: str, chat: bool = True) -> torch.Tensor:
     """[1, T]: the prompt as a user's message if the model has a chat template, or else as it is."""
+    with blame("the prompt is not UTF-8", UnicodeError):
+        prompt.encode()
     if chat := chat and bool(tokenizer.chat_template):
         message = {"role": "user", "content": prompt}
-        prompt = str(tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False))
+        with blame("the chat template refuses the prompt, which --raw avoids", Exception):
+            prompt = str(tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False))
     if not (tokens := tokenizer(prompt, add_special_tokens=not chat)["input_ids"]):
         raise QuantKitError("the prompt is empty")
     return torch.tensor([tokens])

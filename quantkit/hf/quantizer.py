@@ -47,26 +47,30 @@ class QuantKitQuantizer(HfQuantizer):
     update_attn_implementation = update_tp_plan  # which has that place after transformers 5.17
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        files = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
         parallel = _wants_tensor_parallel(model, self.pre_quantized)
         if self.pre_quantized:
-            files = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
-            _check_confined(files, Path(model.config.name_or_path))
-            self.manifest = open_checkpoint(model, self.manifest, files)
-            model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), MARKER}
-            if parallel:
-                from quantkit.hf.parallel import TensorParallel  # not every build of torch has DTensor
+            self._expect_packed(model, files, parallel)
+        else:
+            self._expect_dense(model, files)
 
-                self.parallel = TensorParallel(
-                    model, self.manifest.layers, Weights(model, Shards(files), convert=False)
-                )
-            self.dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
-            return
+    def _expect_packed(self, model: PreTrainedModel, files: list[Path], parallel: bool) -> None:
+        _check_confined(files, Path(model.config.name_or_path))
+        self.manifest = open_checkpoint(model, self.manifest, files)
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), MARKER}
+        if parallel:
+            from quantkit.hf.parallel import TensorParallel  # not every build of torch has DTensor
+
+            self.parallel = TensorParallel(model, self.manifest.layers, Weights(model, Shards(files), convert=False))
+        self.dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
+
+    def _expect_dense(self, model: PreTrainedModel, files: list[Path]) -> None:
         layers, recipe = find_layers(model), self.quantization_config.recipe
         plan = Recipe.from_dict(recipe).resolve(layers, dict(model.named_modules()))
         self.manifest = Manifest({name: Packed(f, layers[name].shape) for name, f in plan.formats.items()}, recipe)
         self.pending = {layers[name].key: layers[name] for name in plan.formats}
         self.twins = twins(layers, plan.formats)
-        if files := [Path(file) for file in kwargs.get("checkpoint_files") or ()]:
+        if files:
             from quantkit.algorithms.rtn import Guess  # loading a packed checkpoint needs no algorithm
 
             weights = Weights(model, Shards(files))
@@ -104,9 +108,8 @@ class QuantKitQuantizer(HfQuantizer):
         for name in self.manifest.layers.keys() - (self.parallel.layers if self.parallel else ()):
             _settle(layer := model.get_submodule(name), _borrowers(model, name))
             if layer.weight.is_meta and not self.pre_quantized:  # accelerate would fetch the source's dense weight
-                layer._hf_hook.weights_map.dataset.state_dict[f"{name}.weight"] = torch.empty(
-                    0, dtype=layer.weight.dtype
-                )
+                offloaded = layer._hf_hook.weights_map.dataset
+                offloaded.state_dict[f"{name}.weight"] = torch.empty(0, dtype=layer.weight.dtype)
         model._weight_conversions = []  # save under the model's own names
         model.config.quantization_config = QuantKitConfig.from_manifest(self.manifest)
         return model
@@ -144,12 +147,10 @@ class _Quantize(ConversionOps):
             if (layer := self.quantizer.pending.pop(key, None)) is None:
                 out[key] = dense
                 continue
-            format = self.quantizer.manifest.layers[layer.name].format
+            packed, importance = self.quantizer.manifest.layers[layer.name], self.quantizer.importance.get(layer.name)
             with blame(layer.name):
-                out |= layer.tensors(
-                    format.quantize(layer.as_matrix(dense), self.quantizer.importance.get(layer.name)), dense
-                )
-            layer.replace(self.quantizer.manifest.layers[layer.name])
+                out |= layer.tensors(packed.format.quantize(layer.as_matrix(dense), importance), dense)
+            layer.replace(packed)
             kwargs["missing_keys"].discard(key)
         return out
 
