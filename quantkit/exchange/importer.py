@@ -21,7 +21,8 @@ from quantkit.errors import QuantKitError, blame
 from quantkit.exchange import compressed
 from quantkit.exchange.foreign import Foreign
 from quantkit.exchange.gptq import Awq, Gptq
-from quantkit.exchange.matrices import Matrix, assemble, tracer
+from quantkit.exchange.matrices import TRACER_WIDTH, Matrix, assemble, tracer
+from quantkit.formats.base import meta
 from quantkit.hf import auto
 from quantkit.hf.layers import Experts, Layer, Table, find_layers
 from quantkit.hf.quantizer import open_checkpoint
@@ -103,9 +104,7 @@ class _Traced(Shards):
             self.tracers[f"{name}.weight"] = index, rows
         packed = {f"{name}.{leaf}" for name, leaves in self.leaves.items() for leaf in leaves}
         self.headers = {key: header for key, header in files.headers.items() if key not in packed}
-        self.headers |= {
-            key: torch.empty(rows, 1, dtype=torch.int64, device="meta") for key, (_, rows) in self.tracers.items()
-        }
+        self.headers |= {key: meta(torch.int64, rows, TRACER_WIDTH) for key, (_, rows) in self.tracers.items()}
 
     def read(self, keys: Iterable[str]) -> dict[str, Tensor]:
         keys = set(keys)

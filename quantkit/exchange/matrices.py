@@ -1,7 +1,7 @@
 """Packed matrices between two checkpoints, which may cut the same rows into different layers.
 
 transformers fuses and renames what files hold: each expert's gate and up projections become one tensor, for example.
-To learn how, it is given a *tracer* in place of each weight, a column of numbers that name the weight and its rows.
+To learn how, it is given a *tracer* in place of each weight, whose numbers name the weight and its rows.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +17,7 @@ from quantkit.formats import QuantWeight
 from quantkit.formats.slicing import concatenate, cut, granule
 
 ROW_BITS = 32
+TRACER_WIDTH = 2  # a converter may squeeze a dimension of one away
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,15 @@ class Matrix:
 
 
 def tracer(index: int, rows: int) -> Tensor:
-    """[rows, 1], for the matrix of this index."""
-    return torch.arange(rows)[:, None] + (index << ROW_BITS)
+    """[rows, TRACER_WIDTH], for the matrix of this index."""
+    return (torch.arange(rows)[:, None] + (index << ROW_BITS)).repeat(1, TRACER_WIDTH)
 
 
 def runs(traced: Tensor) -> Iterator[tuple[int, int, int]]:
     """The index, first row and length of each stretch of one matrix's rows in what became of some tracers."""
-    if traced.shape[-1] != 1:
+    if traced.shape[-1] != TRACER_WIDTH or traced.diff().any():
         raise QuantKitError("transformers rearranges its columns")
-    names = traced.flatten()
+    names = traced[..., 0].flatten()
     offsets, lengths = (names - torch.arange(len(names))).unique_consecutive(return_counts=True)
     for name, length in zip((offsets + lengths.cumsum(0) - lengths).tolist(), lengths.tolist(), strict=True):
         yield *divmod(name, 1 << ROW_BITS), length
@@ -54,15 +55,15 @@ def runs(traced: Tensor) -> Iterator[tuple[int, int, int]]:
 def assemble(traced: Tensor, matrix_of: Callable[[int], Matrix]) -> Matrix:
     """The matrix that has these rows."""
     stretches = [(matrix_of(index), start, length) for index, start, length in runs(traced)]
-    first = stretches[0][0]
-    if len(stretches) == 1 and len(traced.flatten()) == first.packed.shape[0]:
+    first, rows = stretches[0][0], traced.shape[:-1].numel()
+    if len(stretches) == 1 and rows == first.packed.shape[0]:
         return first
     format, width = first.packed.format, first.packed.shape[1]
     _check_alike([matrix.packed for matrix, _, _ in stretches])
     if any(edge % granule(format)[0] for _, *edges in stretches for edge in edges):
         raise QuantKitError(f"its parts must have a multiple of {granule(format)[0]} rows")
     parts = [cut(format, matrix.tensors, (start, 0), (length, width)) for matrix, start, length in stretches]
-    return Matrix(Packed(format, (traced.numel(), width)), concatenate(format, parts))
+    return Matrix(Packed(format, (rows, width)), concatenate(format, parts))
 
 
 def _check_alike(parts: Sequence[Packed]) -> None:
