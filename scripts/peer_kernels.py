@@ -1,6 +1,6 @@
 """Other projects' symmetric int4 kernels, groups of 128, as modules with random weights. For kernel_speed.py.
 
-`humming` needs the package humming-kernels, and `gemlite` the package of that name.
+`humming` needs the package humming-kernels.
 """
 
 import json
@@ -56,13 +56,4 @@ def _humming_product(config: object, x: Tensor, packed: Tensor, scales: Tensor, 
     )
 
 
-def gemlite(n: int, k: int) -> nn.Module:
-    import gemlite
-
-    codes, scales = _codes_and_scales(n, k)
-    layer = gemlite.GemLiteLinear(4, GROUP, k, n, gemlite.DType.BF16, gemlite.DType.BF16)
-    layer.pack(codes, scales, torch.full_like(scales, 8))
-    return layer
-
-
-PEERS = {"torch": TorchInt4, "humming": Humming, "gemlite": gemlite}
+PEERS = {"torch": TorchInt4, "humming": Humming}

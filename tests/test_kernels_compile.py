@@ -20,7 +20,7 @@ from quantkit.kernels.scratch import COUNTERS  # noqa: E402
 from quantkit.kernels.tiling import choose_tiling, tilings  # noqa: E402
 from quantkit.kernels.tokens import RoundTokens  # noqa: E402
 
-AMPERE, ADA, HOPPER = CARDS = Card(80, 108), Card(89, 128), Card(90, 132)
+AMPERE, ADA, HOPPER = CARDS = Card(80, 108, 163), Card(89, 128, 99), Card(90, 132, 227)
 every_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.arch}")
 
 
@@ -63,9 +63,7 @@ def test_each_format_compiles_in_the_narrow_loop(name, card, tmp_path):
 def test_the_fused_and_dense_kernels_compile(card, tmp_path):
     decoder = decoder_for(get_format("int4", group_size=32, zero_point=True), 576, card)
     assert "MUFU.RSQ" in instructions(Narrow(decoder, "bf16", card, 96, 9, norm=True, gated=True), tmp_path)
-    assert "HMMA" in instructions(
-        Narrow(decoder, "f16", card, 36, 9, residual=True, routes=2, runs_ahead=card.overlaps), tmp_path
-    )
+    assert "HMMA" in instructions(Narrow(decoder, "f16", card, 36, 9, residual=True, routes=2), tmp_path)
     assert "MUFU.RSQ" in instructions(Head("bf16", card, 576), tmp_path)
     assert "STG" in instructions(Dense(decoder, "f16", card, float32=card is ADA), tmp_path)
 
@@ -105,6 +103,13 @@ def test_every_tiling_fits_the_card(format):
         for tiling in tilings(decoder, "bf16", HOPPER, strips, -(-columns // decoder.inputs), tokens):
             assert min(tiling.plan.stages, tiling.plan.x_stages) >= 2
             assert tiling.splits <= tiling.steps and tiling.cut * tiling.plan.warps <= COUNTERS
+
+
+@every_card
+@pytest.mark.parametrize("name", FORMATS)
+def test_one_token_fits_the_narrow_loop_at_the_widths_of_large_models(name, card):
+    decoder = decoder_for(get_format(name), 28672, card)
+    assert Narrow(decoder, "bf16", card, 512, 28672 // decoder.inputs).max_tokens >= 1
 
 
 def test_one_to_300_tokens_need_a_handful_of_kernels():

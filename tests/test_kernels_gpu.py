@@ -164,13 +164,14 @@ def test_the_path_of_older_cards(name, monkeypatch):
     """Their plans and instructions, assembled for this card."""
     from quantkit.kernels import launch
 
-    monkeypatch.setattr(launch.Card, "of", lambda device: launch.Card(80, 108))
+    monkeypatch.setattr(launch.Card, "of", lambda device: launch.Card(80, 108, 99))
     monkeypatch.setattr(launch, "GPUTarget", lambda *_, real=launch.GPUTarget: real("cuda", _this_arch(), 32))
     engine.find_engine.cache_clear()
     try:
-        layer = make(name, 1000, 1024)
-        for tokens in (1, 8, 19, 100):
-            check(layer, inputs(tokens, 1024))
+        for n, k, counts in [(1000, 1024, (1, 8, 19, 100)), (48, 14336, (1, 3))]:
+            layer = make(name, n, k)
+            for tokens in counts:
+                check(layer, inputs(tokens, k))
     finally:
         engine.find_engine.cache_clear()
 
@@ -203,7 +204,7 @@ def test_experts(name, tokens):
 )
 @pytest.mark.parametrize(("normed", "window"), [(False, None), (True, 100)])
 def test_attention(batch, heads, group, width, normed, window):
-    from quantkit.kernels.attention import attend
+    from quantkit.kernels.attention import Attend
 
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -213,6 +214,7 @@ def test_attention(batch, heads, group, width, normed, window):
             torch.randn(batch, 1, width // 2).repeat(1, 1, 2),
             torch.randn(2, width),
         )
+    attend = Attend(cache[0], group)
     for length in (0, 1, 64, 65, 300, 2047):
         results, mask[:, length] = [], True
         for run, dtype in ((attend, BF16), (attend_in_torch, torch.float32)):

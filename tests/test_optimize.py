@@ -1,4 +1,4 @@
-"""`optimize` changes how fast `generate` runs and nothing else. On a GPU these tests reach the kernels and the graphs."""
+"""`optimize` changes how fast `generate` runs and nothing else. On a GPU this reaches the kernels and graphs."""
 
 import copy
 

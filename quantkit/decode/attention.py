@@ -14,8 +14,8 @@ def choose(keys: Tensor, query_heads: int) -> Callable[..., Tensor]:
     if has_kernels(keys.device):
         from quantkit.kernels import attention
 
-        if attention.fits(keys.dtype, query_heads // keys.shape[1], keys.shape[3]):
-            return attention.attend
+        if attention.fits(keys.dtype, group := query_heads // keys.shape[1], keys.shape[3]):
+            return attention.Attend(keys, group)
     return attend_in_torch
 
 

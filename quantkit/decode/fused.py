@@ -1,5 +1,7 @@
 """The step of a Llama-like model in five kernels a block."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,18 +28,22 @@ class FusedStep(Step):
             )
             self.rope = table if self.rope is None else self.rope.copy_(table)
 
+    @functools.cached_property
+    def _attend(self) -> Callable[..., Tensor]:
+        return attention.choose(self.layers[0].keys, self.query_heads)
+
     def _rope(self, positions: Tensor) -> Tensor:
         anatomy = self.parts.anatomy
         return torch.stack(anatomy.rotary(anatomy.norm.gains, positions), 2)
 
     def forward(self) -> Tensor:
-        anatomy, attend = self.parts.anatomy, attention.choose(self.layers[0].keys, self.query_heads)
+        anatomy, attend = self.parts.anatomy, self._attend
         rope = (self._rope(self.positions) if self.rope is None else self.rope.index_select(1, self.index[None]))[:, 0]
         hidden = anatomy.embeddings(self.tokens[:, 0])
         for block, cache in zip(self.parts.blocks, self.layers, strict=True):
             settings = block.parts.qk_norms, block.parts.scaling, block.parts.window
             mixed = attend(block.qkv(hidden), cache.keys, cache.values, self.mask, self.index, rope, *settings)
-            hidden = block.finish(mixed, hidden)
+            hidden = block.feed_forward(block.output(mixed, residual=hidden))
         return self.parts.logits(hidden)
 
 
@@ -51,12 +57,9 @@ class FusedBlock:
                 Projection(parts.swiglu[2:]),
             )
 
-    def finish(self, mixed: Tensor, hidden: Tensor) -> Tensor:
-        """All that follows attention, which has left memory idle."""
+    def feed_forward(self, hidden: Tensor) -> Tensor:
         if self.parts.swiglu is not None:
-            hidden = self.output(mixed, residual=hidden, upcoming=self.gate_up.stacked())
             return self.down(self.gate_up(hidden), residual=hidden)
-        hidden = self.output(mixed, residual=hidden)
         return hidden.add_(self.parts.mlp(attention.rms_norm(hidden, *self.parts.mlp_norm)[:, None])[:, 0])
 
 

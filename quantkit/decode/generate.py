@@ -41,7 +41,7 @@ class FastGenerate:
         if self.custom is not None:
             return self.custom(*args, **kwargs)
         # generate looks its loop up on the class, so it runs on a twin of another class with the same attributes.
-        twin = object.__new__(_with_fast_loop(type(self.model)))
+        twin: Any = object.__new__(_with_fast_loop(self.model.__class__))
         object.__setattr__(twin, "__dict__", vars(self.model))
         return type(self.model).generate(twin, *args, **kwargs)
 
@@ -125,7 +125,7 @@ def _argmax(scores: Tensor) -> Tensor:
     return places.gather(1, best).add_(best, alpha=width)
 
 
-def _extend(items: tuple[Tensor, ...] | None, item: Tensor) -> tuple[Tensor, ...] | None:
+def _extend(items: Any, item: Tensor) -> Any:
     return None if items is None else (*items, item)
 
 

@@ -21,25 +21,25 @@ class Projection:
             for name in (PREPARED, "bias"):
                 _adjoin([getattr(layer, name) for layer in layers])
 
-    def stacked(self, name: str = PREPARED) -> Any:
+    def _stacked(self, name: str) -> Any:
         """The layers' Parameters as one tensor. It is made anew each time, so that its memory goes when they move."""
         parts = [getattr(layer, name, None) for layer in self.layers]
         if self.kernels is None or (first := parts[0]) is None:
             return None
         return first.as_strided((sum(map(len, parts)), *first.shape[1:]), first.stride())  # type: ignore[arg-type]
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None, upcoming: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """[B, K] -> [B, N]. `residual` is added to in place."""
-        packed, bias = self.stacked(), self.stacked("bias")
+        packed, bias = self._stacked(PREPARED), self._stacked("bias")
         if self.kernels is not None:
-            y = self.kernels.fused(x, packed, bias, self.norm, self.gated, residual, upcoming)
+            y = self.kernels.fused(x, packed, bias, self.norm, self.gated, residual)
             if y is not None:
                 return y
         x = x if self.norm is None else rms_norm(x, *self.norm)
         if self.kernels is not None:
             parts = self.kernels.linear(x, packed, bias).chunk(1 + self.gated, 1)
         else:
-            parts = [layer(x) for layer in self.layers]
+            parts = tuple(layer(x) for layer in self.layers)
         y = F.silu(parts[0]) * parts[1] if self.gated else torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         return y if residual is None else residual.add_(y)
 
@@ -60,7 +60,7 @@ def _shared_kernels(layers: Sequence[nn.Module]) -> engine.FusingEngine | None:
 
 def _adjoin(parameters: Sequence[nn.Parameter | None]) -> None:
     """Make them views of one tensor, so that stacking keeps no second copy."""
-    present = [parameter for parameter in parameters if parameter is not None]
+    present = tuple(parameter for parameter in parameters if parameter is not None)
     if len(present) > 1:
         with torch.inference_mode(False), torch.no_grad():
             for parameter, view in zip(present, torch.cat(present).split([len(p) for p in present]), strict=True):

@@ -1,4 +1,4 @@
-"""A batch of sequences while it is generated: it moves into a step's static cache, and into a larger when that fills."""
+"""A batch while it is generated: it moves into a step's static cache, and into a larger one when that fills."""
 
 import torch
 from torch import Tensor

@@ -2,7 +2,7 @@
 
 Warps take turns at blocks of 16 keys from the live part of the cache, so the cost follows the length and not the
 capacity, and they load their first block while the kernel before still runs. Their results meet in shared memory,
-and those of a head's programs in global memory, where the last to finish merges them in order.
+and those of a head's programs in global memory, where its last program waits for them and merges them in order.
 """
 
 import math
@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import ptx, scratch
+from quantkit.kernels import ptx
 from quantkit.kernels.launch import HALVES, Card, address, build, launch, load
 from quantkit.kernels.ptx import Registers, Value
 
@@ -55,36 +55,34 @@ def fits(dtype: torch.dtype, group: int, width: int) -> bool:
     return dtype in HALVES and group <= 8 and width in (64, 128, 192, 256)
 
 
-def attend(
-    qkv: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    mask: Tensor,
-    length: Tensor,
-    rope: Tensor,
-    norms: tuple[Tensor, Tensor, float] | None,
-    scaling: float,
-    window: int | None,
-) -> Tensor:
-    """The twin of `quantkit.decode.attention.attend_in_torch`."""
-    (batch, heads, capacity, width), device, card = keys.shape, keys.device, Card.of(keys.device)
-    q_gains, k_gains, epsilon = norms or (None, None, None)
-    plan = Attention(HALVES[qkv.dtype], card, heads, qkv.shape[1] // (heads * width) - 2, width, scaling, epsilon)
-    splits = max(1, min(MAX_SPLITS, 3 * card.processors // (batch * heads)))
-    out = qkv.new_empty(batch, heads * plan.group * width)
-    parts = qkv.new_empty(batch * heads * splits, plan.part_bytes, dtype=torch.uint8)
-    pointers = map(address, (qkv, keys, values, mask, length, rope, q_gains, k_gains, out, parts))
-    launch(
-        load(plan, device),
-        len(parts),
-        device,
-        *pointers,
-        scratch.counters(device),
-        capacity,
-        window or capacity,
-        splits,
-    )
-    return out
+class Attend:
+    """The twin of `quantkit.decode.attention.attend_in_torch`, for caches like `keys` and one stream at a time."""
+
+    def __init__(self, keys: Tensor, group: int) -> None:
+        batch, heads, _, width = keys.shape
+        self.group, self.card = group, Card.of(keys.device)
+        self.splits = max(1, min(MAX_SPLITS, 3 * self.card.processors // (batch * heads)))
+        self.mailboxes = keys.new_zeros(batch * heads * self.splits, group * width, dtype=torch.float32)
+
+    def __call__(
+        self,
+        qkv: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        mask: Tensor,
+        length: Tensor,
+        rope: Tensor,
+        norms: tuple[Tensor, Tensor, float] | None,
+        scaling: float,
+        window: int | None,
+    ) -> Tensor:
+        batch, heads, capacity, width = keys.shape
+        q_gains, k_gains, epsilon = norms or (None, None, None)
+        kernel = load(Attention(HALVES[qkv.dtype], self.card, heads, self.group, width, scaling, epsilon), keys.device)
+        out = qkv.new_empty(batch, heads * self.group * width)
+        pointers = map(address, (qkv, keys, values, mask, length, rope, q_gains, k_gains, out, self.mailboxes))
+        launch(kernel, len(self.mailboxes), keys.device, *pointers, capacity, window or capacity, self.splits)
+        return out
 
 
 @gluon.jit
@@ -118,9 +116,7 @@ def _load_block(
 def _rotate(plan: gl.constexpr, x: Registers, gains: Value, cos: Registers, sin: Registers, lane: Value) -> Registers:
     """The norm, if there is one, and RoPE, rounded where transformers rounds them."""
     if plan.epsilon is not None:
-        squares = ptx.sum_of_squares(x, plan.half)
-        for i in gl.static_range(2):
-            squares += ptx.from_lane_xor(squares, 1 << i)
+        squares = ptx.sum_over_lanes(ptx.sum_of_squares(x, plan.half), 4)
         factor = gl.rsqrt(squares * (1 / plan.width) + plan.epsilon)
         x = ptx.rescale(x, factor, _load_row(gains + (lane & 3) * 16, 64, 2 * plan.width), plan.half)
     first, second = (), ()
@@ -156,27 +152,55 @@ def _absorb(plan: gl.constexpr, state: Registers, q: Registers, block: Registers
 
 
 @gluon.jit
-def _merge(
-    plan: gl.constexpr, SPACE: gl.constexpr, head: Value, column: Value, count: Value, AT_ONCE: gl.constexpr
-) -> Registers:
-    """Four columns of one query head, over `count` parts: their sums, the top score and the sum of the weights."""
-    sums, peak, total = ptx.zeros(4, None), gl.to_tensor(UNSEEN), 0.0
-    for first in range(0, count, AT_ONCE):
-        loaded, top = (), peak
-        for i in gl.static_range(AT_ONCE):
-            part = head + gl.minimum(first + i, count - 1) * plan.part_bytes
-            loaded += (
-                ptx.load(SPACE, part + 4 * column, 4, gl.float32)
-                + ptx.load(SPACE, part + 4 * plan.width, 2, gl.float32),
-            )
-        for i in gl.static_range(AT_ONCE):
-            top = gl.maximum(top, loaded[i][4])
-        decay = gl.exp(peak - top)
-        sums, peak, total = [value * decay for value in sums], top, total * decay
-        for i in gl.static_range(AT_ONCE):
-            weight = gl.where(first + i < count, gl.exp(loaded[i][4] - top), 0.0)
-            sums, total = [sums[j] + weight * loaded[i][j] for j in (0, 1, 2, 3)], total + weight * loaded[i][5]
-    return sums, peak, total
+def _merge(parts: Registers) -> Registers:
+    """A part is four columns' weighted sums, the top score, and the sum of the weights. So is the result."""
+    top = parts[0][4]
+    for i in gl.static_range(1, len(parts)):
+        top = gl.maximum(top, parts[i][4])
+    sums = ptx.zeros(5, None)
+    for i in gl.static_range(len(parts)):
+        weight = gl.exp(parts[i][4] - top)
+        sums = [sums[j] + weight * parts[i][j + j // 4] for j in (0, 1, 2, 3, 4)]
+    return sums[0], sums[1], sums[2], sums[3], top, sums[4]
+
+
+@gluon.jit
+def _to_letter(plan: gl.constexpr, part: Registers) -> Registers:
+    """A part in 16 bytes, which arrive whole: four results as two pairs, and two statistics. The last is never 0."""
+    pairs = [ptx.to_pair(part[i] / part[5], part[i + 1] / part[5], plan.half) for i in (0, 2)]
+    return pairs[0], pairs[1], part[4].to(gl.uint32, bitcast=True), part[5].to(gl.uint32, bitcast=True) | 1
+
+
+@gluon.jit
+def _from_letter(plan: gl.constexpr, letter: Registers, present: Value) -> Registers:
+    peak, total = [letter[i].to(gl.float32, bitcast=True) for i in (2, 3)]
+    sums = [value * total for value in ptx.from_pair(letter[0], plan.half) + ptx.from_pair(letter[1], plan.half)]
+    return sums[0], sums[1], sums[2], sums[3], gl.where(present, peak, UNSEEN), total
+
+
+@gluon.jit
+def _collect(plan: gl.constexpr, part: Registers, mailbox: Value, senders: Value) -> Registers:
+    """Wait for the letters of the programs before this one, merge them in order and empty their mailboxes.
+
+    Watching for the data itself saves the fence and the atomic that a counter would take.
+    """
+    STRIDE: gl.constexpr = 4 * plan.group * plan.width
+    for first in range(0, senders, 8):
+        missing, letters = gl.to_tensor(True), (_to_letter(plan, part),) * 8
+        while missing:
+            missing, letters = gl.to_tensor(False), ()
+            for i in gl.static_range(8):
+                letters += (
+                    ptx.load("relaxed.gpu.global", mailbox + (first + i) * STRIDE, 4, when=first + i < senders),
+                )
+            for i in gl.static_range(8):
+                missing |= (first + i < senders) & (letters[i][3] == 0)
+        parts = (part,)
+        for i in gl.static_range(8):
+            ptx.store("global", mailbox + (first + i) * STRIDE + 12, (0,), when=first + i < senders)
+            parts += (_from_letter(plan, letters[i], first + i < senders),)
+        part = _merge(parts)
+    return part
 
 
 @gluon.jit
@@ -190,14 +214,14 @@ def attention(
     q_gains: gl.int64,
     k_gains: gl.int64,
     out: gl.int64,
-    parts: gl.int64,
-    counters: gl.int64,
+    mailboxes: gl.int64,
     capacity: gl.int32,
     window: gl.int32,
     splits: gl.int32,
     plan: gl.constexpr,
 ) -> None:
     ROW: gl.constexpr = 2 * plan.width
+    ptx.let_next_kernel_start(plan.card.overlaps)
     warp, lane = ptx.warp_and_lane()
     head, split = gl.program_id(0) // splits, gl.program_id(0) % splits
     sequence, own = head // plan.heads, head % plan.heads
@@ -224,7 +248,6 @@ def attention(
         _store_row(values + old * ROW + (lane >> 2) * 16, v, 128, lane & 3 == 0)
         block = (k, k), (v, v, v, v), [(lane & 3) + i == 0 for i in (0, 1, 8, 9)]
     q = _rotate(plan, q, q_gains, cos, sin, lane)
-    ptx.let_next_kernel_start(plan.card.overlaps)  # any sooner, and q would queue behind that kernel's weights
 
     state = ((ptx.zeros(4, None),) * (plan.width // 16), gl.to_tensor(UNSEEN), gl.to_tensor(0.0))
     while start < old:
@@ -233,8 +256,7 @@ def attention(
         if start < old:
             block = _load_block(plan, keys, values, mask, start, old - 1, lane)
     sums, peak, total = state
-    for i in gl.static_range(2):
-        total += ptx.from_lane_xor(total, 1 << i)
+    total = ptx.sum_over_lanes(total, 4)
 
     memory = ptx.shared_memory(plan.kilobytes)
     mine = memory + warp * plan.part_bytes
@@ -254,39 +276,17 @@ def attention(
                 when=2 * (lane & 3) + j < plan.group,
             )
     ptx.sync_threads(0, 32 * plan.warps)
-    _finish(
-        plan,
-        memory,
-        parts + head * splits * plan.part_bytes,
-        counters + 4 * (head * plan.warps + warp),
-        out + head * (plan.group * ROW),
-        split,
-        count,
-    )
 
-
-@gluon.jit
-def _store_output(plan: gl.constexpr, out: Value, sums: Registers, total: Value) -> None:
-    ptx.store("global", out, [ptx.to_pair(sums[i] / total, sums[i + 1] / total, plan.half) for i in (0, 2)])
-
-
-@gluon.jit
-def _finish(
-    plan: gl.constexpr, memory: Value, parts: Value, counter: Value, out: Value, split: Value, count: Value
-) -> None:
-    """A thread takes four columns of a query head at a time, and a warp needs only what the same warp stored."""
-    SIZE: gl.constexpr = plan.group * plan.width
-    for at in range(4 * ptx.thread(), SIZE, 128 * plan.warps):
-        head, column = at // plan.width * plan.head_bytes, at % plan.width
-        sums, peak, total = _merge(plan, "shared", memory + head, column, plan.warps, plan.warps)
-        if count == 1:
-            _store_output(plan, out + 2 * at, sums, total)
+    # From here on, a thread takes four columns of one query head at a time.
+    for column in range(4 * ptx.thread(), plan.group * plan.width, 128 * plan.warps):
+        parts = ()
+        for other in gl.static_range(plan.warps):
+            theirs = memory + other * plan.part_bytes + column // plan.width * plan.head_bytes
+            columns = ptx.load("shared", theirs + column % plan.width * 4, 4, gl.float32)
+            parts += (columns + ptx.load("shared", theirs + 4 * plan.width, 2, gl.float32),)
+        part, mailbox = _merge(parts), mailboxes + 4 * (head * splits * (plan.group * plan.width) + column)
+        if split < count - 1:
+            ptx.store("relaxed.gpu.global", mailbox + split * (4 * plan.group * plan.width), _to_letter(plan, part))
         else:
-            ptx.store("global.cg", parts + split * plan.part_bytes + head + 4 * column, sums)
-            ptx.store("global.cg", parts + split * plan.part_bytes + head + 4 * plan.width, (peak, total))
-    if count == 1:
-        return
-    if scratch.is_last(counter, count):
-        for at in range(4 * ptx.thread(), SIZE, 128 * plan.warps):
-            merged = _merge(plan, "global.cg", parts + at // plan.width * plan.head_bytes, at % plan.width, count, 8)
-            _store_output(plan, out + 2 * at, merged[0], merged[2])
+            result = _to_letter(plan, _collect(plan, part, mailbox, split))[:2]
+            ptx.store("global", out + head * (plan.group * ROW) + 2 * column, result)

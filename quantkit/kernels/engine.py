@@ -74,21 +74,18 @@ class CudaEngine:
         norm: tuple[Tensor, float] | None,
         gated: bool,
         residual: Tensor | None,
-        upcoming: Tensor | None,
     ) -> Tensor | None:
         padded = (self.rows, self.columns) != self.shape or self.strips % (1 + gated)
         if padded or self.format.activations or x.dtype not in HALVES:
             return None
         steps = {"norm": norm is not None, "gated": gated, "residual": residual is not None}
-        ahead = upcoming is not None and self.card.overlaps
-        plan = self._narrow(x.dtype, self.strips // (1 + gated), **steps, runs_ahead=ahead, one_token=len(x) == 1)
+        plan = self._narrow(x.dtype, self.strips // (1 + gated), **steps, one_token=len(x) == 1)
         if len(x) > plan.max_tokens:
             return None
         y = x.new_empty(len(x), plan.strips * STRIP) if residual is None else residual
         gains, epsilon = norm or (None, 0.0)
-        warmed = 0 if upcoming is None else min(upcoming.nbytes, packed.nbytes)  # what memory delivers in this time
         pointers = x.data_ptr(), 0, packed.data_ptr(), address(bias), y.data_ptr()
-        extras = Extras(address(gains), epsilon, address(upcoming), warmed)
+        extras = Extras(address(gains), epsilon)
         launch(load(plan, self.device), plan.programs, self.device, *pointers, len(x), *extras)
         return y
 

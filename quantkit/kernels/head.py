@@ -1,4 +1,4 @@
-"""The last norm and an unquantised head for one token: the largest single read of a step, and cuBLAS's is 7% slower."""
+"""The last norm and an unquantised head for one token: the largest single read of a step, and cuBLAS's is slower."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +16,12 @@ class Head:
     half: str
     card: Card
     columns: int
-    rows: int = 8
-    block: int = 1024
-    warps: int = 4
+
+    rows, block, warps = 4, 2048, 8
 
     def compile(self) -> Any:
         return build(
-            head, self, self.card, self.warps, **dict.fromkeys(("x", "gains", "weight", "y"), pointer(self.half))
+            head, self, self.card, self.warps, types=dict.fromkeys(("x", "gains", "weight", "y"), pointer(self.half))
         )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -22,11 +23,13 @@ class Card:
 
     arch: int  # 90 for sm_90
     processors: int
+    kilobytes: int  # of shared memory that a program may have
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
         properties = torch.cuda.get_device_properties(device)
-        return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
+        kilobytes = properties.shared_memory_per_multiprocessor // 1024 - 1  # the driver keeps one
+        return cls(10 * properties.major + properties.minor, properties.multi_processor_count, kilobytes)
 
     @property
     def overlaps(self) -> bool:
@@ -62,7 +65,9 @@ def _source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def build(kernel: Any, plan: Any, card: Card, warps: int, registers: int | None = None, **types: str) -> Any:
+def build(
+    kernel: Any, plan: Any, card: Card, warps: int, registers: int | None = None, types: Mapping[str, str] = {}
+) -> Any:
     """Compile `kernel(..., plan)`. A parameter's type is its annotation unless `types` gives it."""
     signature = {param.name: types.get(param.name, param.annotation_type or "constexpr") for param in kernel.params}
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if kind.startswith("*")}

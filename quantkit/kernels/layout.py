@@ -50,6 +50,7 @@ class Decoder(ABC):
 
     decode: ClassVar[Any]
     gain_divides: ClassVar[bool] = False
+    is_slow: ClassVar[bool] = False  # decoding takes longer than reading
 
     @property
     def operand(self) -> str | None:

@@ -19,7 +19,10 @@ from quantkit.kernels.launch import Card, build
 from quantkit.kernels.layout import GAIN_BYTES, Decoder, load_gains
 from quantkit.kernels.ptx import Registers, Value
 
-MAX_TOKENS = 8
+MAX_TOKENS, WARPS = 8, 16
+# Of shared memory. On Hopper that is more than half, or a kernel that starts early would put two programs on some
+# processors and none on others. More tokens than fit are faster in the wide loop.
+KILOBYTES = 160
 # Bytes of weights that an H100's processor asks for at a time, and of those before it asks for x. Fewer leave memory
 # idle. More only lengthen its queues, in which x and the steps that are needed first then wait.
 IN_FLIGHT, HEAD_START = 54_000, 30_000
@@ -30,8 +33,6 @@ class Extras(NamedTuple):
 
     norm: int = 0  # its gains
     epsilon: float = 0.0
-    upcoming: int = 0  # the next kernel's weights
-    upcoming_bytes: int = 0
     experts: int = 0  # int64, one a route
     routes_per_row: int = 0  # of x
 
@@ -52,12 +53,15 @@ class Narrow:
     gated: bool = False  # the weight has twice the strips, and y = silu(first half) * second half
     residual: bool = False  # y is added to
     routes: int = 0  # experts that a token goes through; each (token, expert) then has programs of its own
-    runs_ahead: bool = False  # memory is idle around this kernel, so it reads early and then warms L2 for the next
     one_token: bool = False  # and never more, which allows a shortcut
-    tune: tuple = ()
 
-    warps = 16
     reads_once = True  # so the weights need not push x, the cache and the code out of L2
+
+    @cached_property
+    def warps(self) -> int:
+        """Half as many where their rings and partial sums would leave no room for x."""
+        needed = WARPS * (self.stages * self.slot_bytes + 2 * 512) + (1 + self.norm) * self.pitch + 256
+        return WARPS if needed <= 1024 * min(KILOBYTES, self.card.kilobytes) else WARPS // 2
 
     @cached_property
     def programs(self) -> int:
@@ -68,12 +72,15 @@ class Narrow:
         return self.one_token and isinstance(self.decoder, ExponentDecoder)
 
     @property
+    def defers_norm(self) -> bool:
+        """In fp16, x times the gains could overflow."""
+        return self.one_token and self.norm and self.half == "bf16"
+
+    @property
     def unroll(self) -> int:
         """Records in a step."""
-        if self.tune:
-            return self.tune[0]
-        fits = 2 * self.warps * self.decoder.record_bytes <= HEAD_START
-        return 2 if fits and self.records % 2 == 0 else 1
+        pays = self.decoder.is_slow or 2 * WARPS * self.decoder.record_bytes <= HEAD_START
+        return 2 if pays and self.records % 2 == 0 else 1
 
     @property
     def cells(self) -> int:
@@ -85,24 +92,24 @@ class Narrow:
 
     @property
     def stages(self) -> int:
-        return self.tune[1] if self.tune else max(2, round(IN_FLIGHT / (self.warps * self.step_bytes) - 0.4))
+        """Shallow where what counts is a quick start, or decoding, more than keeping memory busy."""
+        is_short = self.strips * self.parts * self.records <= 8 * self.programs * WARPS
+        if is_short or self.decoder.is_slow:
+            return self._stages_for(HEAD_START)
+        return max(2, IN_FLIGHT // (WARPS * self.step_bytes))
 
     @property
     def early_stages(self) -> int:
-        if self.tune:
-            return self.tune[2]
-        if self.runs_ahead:
-            return self.stages
-        return max(1, min(self.stages - 1, round(HEAD_START / (self.warps * self.step_bytes))))
+        return max(1, min(self.stages - 1, self._stages_for(HEAD_START)))
+
+    def _stages_for(self, size: int) -> int:
+        return max(1, round(size / (WARPS * self.step_bytes)))
 
     @cached_property
     def teams(self) -> int:
         """Several hide each other's barriers and end together. More than four read memory in runs too short."""
-        if self.tune and self.tune[3]:
-            return self.tune[3]
-        share = math.ceil(self.strips / self.programs)
-        teams = 4 if share > 2 or (share == 2 and self.steps <= self.warps) else share
-        return max(teams, next_power_of_2(math.ceil(self.warps / self.steps)))
+        wanted = min(4, math.ceil(self.strips / self.programs))
+        return next_power_of_2(max(wanted, math.ceil(self.warps / self.steps)))  # each warp needs a step
 
     @property
     def hop(self) -> int:
@@ -146,19 +153,18 @@ class Narrow:
 
     @property
     def rows_offset(self) -> int:
-        """Shared memory holds two buffers of partial sums, so that a strip needs one barrier, then zeros and the rings."""
+        """Shared memory holds two buffers of partial sums (so a strip needs one barrier), notes, the rings and x."""
         return self.rings_offset + -(-self.warps * self.stages * self.slot_bytes // 128) * 128
 
     @property
     def rings_offset(self) -> int:
-        return 2 * self.partials_bytes + one_token.ZERO_BYTES
+        return 2 * self.partials_bytes + one_token.NOTES_BYTES
 
     @property
     def kilobytes(self) -> int:
-        """On Hopper more than half, or a kernel that starts early would put two programs on some processors."""
-        if self.routes:
-            return min(99, math.ceil((self.rows_offset + self.pitch) / 1024))
-        return 200 if self.card.has_wgmma else 99
+        """Routes make many short programs, which do better two to a processor."""
+        needed = math.ceil((self.rows_offset + self.pitch) / 1024)
+        return min(needed if self.routes else KILOBYTES, self.card.kilobytes)
 
     @property
     def max_tokens(self) -> int:
@@ -225,8 +231,6 @@ def narrow(
     tokens: gl.int32,
     norm: gl.int64,
     epsilon: gl.float32,
-    upcoming: gl.int64,
-    upcoming_bytes: gl.int32,
     experts: gl.int64,
     routes_per_row: gl.int32,
     plan: gl.constexpr,
@@ -245,7 +249,7 @@ def narrow(
         x, token_scales, y = x + row * plan.row_bytes, token_scales + 4 * row, y + route * Y_BYTES
 
     first, memory = program + team * plan.programs, ptx.shared_memory(plan.kilobytes)
-    zeros, rows = memory + 2 * plan.partials_bytes, memory + plan.rows_offset
+    notes, rows = memory + 2 * plan.partials_bytes, memory + plan.rows_offset
     if plan.norm:
         prologue.copy_row(plan, rows + tokens * plan.pitch, norm)
     ends = ring.create(plan, memory + plan.rings_offset, warp, lane)
@@ -258,24 +262,25 @@ def narrow(
     for stage in gl.static_range(plan.early_stages, plan.stages):
         ahead = _request(plan, ends[0] + stage * plan.slot_bytes, weight, ahead, lane)
     ptx.wait_for_copies()
-    if plan.norm:
-        prologue.normalise(plan, rows, rows + tokens * plan.pitch, memory, 1 if plan.one_token else tokens, epsilon)
+    if plan.norm and not plan.defers_norm:
+        prologue.normalise(plan, rows, rows + tokens * plan.pitch, memory, tokens, epsilon)
+    if plan.one_token:
+        one_token.prepare(plan, rows, notes)
     if plan.defers_scales:
-        one_token.prepare(plan, rows, zeros)
-        fragment = one_token.fragments(plan, rows, zeros, lane)
+        fragment = one_token.fragments(plan, rows, notes, lane)
     else:  # a lane points ldmatrix at eight columns of one token, and absent tokens repeat the last one
         fragment = rows + gl.minimum(lane & 7, tokens - 1) * plan.pitch + (lane >> 3) * 16
     ptx.sync_threads(0, 32 * plan.warps)
-    if plan.runs_ahead:
-        share = upcoming_bytes // (16 * plan.programs * plan.warps) * 16
-        ptx.prefetch(upcoming + (warp * plan.programs + program) * share, share, when=ptx.one_lane() & (share > 0))
 
     partials, leads = 512 * plan.members * team + 16 * lane, member == team % plan.members
     slot, phase, token = ends[0], 0, 2 * (lane & 3)
     for strip in range(first, plan.strips, plan.hop):
         # All that the end of a strip needs is asked for at its start.
         out = y + (token * Y_BYTES + 32 * strip + (lane >> 2) * 4)
-        factors = epilogue.load_token_scales(plan, token_scales, token, tokens)
+        if plan.defers_norm:
+            factors = (one_token.norm_factor(plan, notes, epsilon), 0.0)
+        else:
+            factors = epilogue.load_token_scales(plan, token_scales, token, tokens)
         if plan.residual:
             before = [ptx.load("global", out + i * Y_BYTES, 1, when=token + i < tokens)[0] for i in (0, 1)]
         results = ()

@@ -1,30 +1,47 @@
-"""The narrow loop's shortcut for one token: scale each block's sum instead of each weight.
+"""The narrow loop's shortcuts for one token: scale sums, and not the numbers that go into them.
 
 One token leaves seven of an MMA's eight columns idle. So block b of a step gets column b, with zeros for x in the
-others, and the step ends with the blocks' sums side by side. Lane 4g + t then holds those of cell t, and needs four
-multiplies where it would have made 64.
+others, and the step ends with the blocks' sums side by side. Lane 4g + t then holds those of cell t, and applies their
+scales in four multiplies where it would have made 64. Likewise a norm's divisor waits for the end.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import ptx
+from quantkit.kernels import prologue, ptx
 from quantkit.kernels.decoders import exponents
 from quantkit.kernels.ptx import Registers, Value
 
-ZERO_BYTES = 128
+NOTES_BYTES = 128  # in shared memory: 64 of zeros, then each warp's sum of the squares of x
 # Unscaled bf16 weights are so small that their products would underflow, so x is raised by this power of two.
 BOOST = gl.constexpr(60)
 
 
 @gluon.jit
-def prepare(plan: gl.constexpr, row: Value, zeros: Value) -> None:
-    """Call this between the arrival of x and the barrier that shares it."""
-    ptx.store("shared", zeros + 4 * ptx.thread(), (0,), when=ptx.thread() < 16)
-    if plan.half == "bf16":
+def prepare(plan: gl.constexpr, row: Value, notes: Value) -> None:
+    """Call this between the arrival of x and the barrier that shares it. A norm's gains are in the next row."""
+    BOOSTS: gl.constexpr = plan.defers_scales and plan.half == "bf16"
+    warp, lane = ptx.warp_and_lane()
+    if plan.defers_scales:
+        ptx.store("shared", notes + 4 * lane, (0,), when=ptx.thread() < 16)
+    if BOOSTS or plan.defers_norm:
+        squares = 0.0
         for at in range(16 * ptx.thread(), plan.row_bytes, 512 * plan.warps):
             words = ptx.load("shared", row + at, 4)
-            ptx.store("shared", row + at, [ptx.mul2(word, ((127 + BOOST) << 7) * 0x10001, "bf16") for word in words])
+            squares += ptx.sum_of_squares(words, "bf16")
+            if plan.defers_norm:
+                gains = ptx.load("shared", row + plan.pitch + at, 4)
+                words = [ptx.mul2(words[i], gains[i], "bf16") for i in (0, 1, 2, 3)]
+            if BOOSTS:
+                words = [ptx.mul2(word, ((127 + BOOST) << 7) * 0x10001, "bf16") for word in words]
+            ptx.store("shared", row + at, words)
+    if plan.defers_norm:
+        ptx.store("shared", notes + 64 + 4 * warp, (ptx.sum_over_lanes(squares, 32),), when=lane == 0)
+
+
+@gluon.jit
+def norm_factor(plan: gl.constexpr, notes: Value, epsilon: Value) -> Value:
+    return prologue.norm_factor(plan, notes + 64, epsilon)
 
 
 @gluon.jit
@@ -72,8 +89,6 @@ def multiply(
 @gluon.jit
 def gather(plan: gl.constexpr, totals: Registers) -> Registers:
     """The blocks' totals added up, as the sums of the first token."""
-    rows = (totals[0] + totals[1], totals[2] + totals[3])
-    for i in gl.static_range(2):
-        rows = [total + ptx.from_lane_xor(total, 1 << i) for total in rows]
+    rows = (ptx.sum_over_lanes(totals[0] + totals[1], 4), ptx.sum_over_lanes(totals[2] + totals[3], 4))
     upper, lower = [total * (2.0**-BOOST if plan.half == "bf16" else 1.0) for total in rows]
     return upper, upper, lower, lower

@@ -15,6 +15,16 @@ def copy_row(plan: gl.constexpr, destination: Value, source: Value) -> None:
 
 
 @gluon.jit
+def norm_factor(plan: gl.constexpr, squares: Value, epsilon: Value) -> Value:
+    """From each warp's sum of squares, in shared memory."""
+    total = 0.0
+    for warp in gl.static_range(0, plan.warps, 4):
+        four = ptx.load("shared", squares + 4 * warp, 4, gl.float32)
+        total += (four[0] + four[1]) + (four[2] + four[3])
+    return gl.rsqrt(total * (2 / plan.row_bytes) + epsilon)
+
+
+@gluon.jit
 def normalise(plan: gl.constexpr, rows: Value, gains: Value, scratch: Value, tokens: Value, epsilon: Value) -> None:
     """RMS norm in place."""
     warp, lane = ptx.warp_and_lane()
@@ -22,16 +32,11 @@ def normalise(plan: gl.constexpr, rows: Value, gains: Value, scratch: Value, tok
         squares = 0.0
         for at in range(16 * ptx.thread(), plan.row_bytes, 512 * plan.warps):
             squares += ptx.sum_of_squares(ptx.load("shared", rows + token * plan.pitch + at, 4), plan.half)
-        for i in gl.static_range(5):
-            squares += ptx.from_lane_xor(squares, 1 << i)
+        squares = ptx.sum_over_lanes(squares, 32)
         ptx.store("shared", scratch + 4 * (token * plan.warps + warp), (squares,), when=lane == 0)
     ptx.sync_threads(0, 32 * plan.warps)
     for token in range(tokens):
-        squares = 0.0
-        for i in gl.static_range(0, plan.warps, 4):
-            four = ptx.load("shared", scratch + 4 * (token * plan.warps + i), 4, gl.float32)
-            squares += (four[0] + four[1]) + (four[2] + four[3])
-        factor = gl.rsqrt(squares * (2 / plan.row_bytes) + epsilon)
+        factor = norm_factor(plan, scratch + 4 * token * plan.warps, epsilon)
         for at in range(16 * ptx.thread(), plan.row_bytes, 512 * plan.warps):
             words, gain = ptx.load("shared", rows + token * plan.pitch + at, 4), ptx.load("shared", gains + at, 4)
             ptx.store("shared", rows + token * plan.pitch + at, ptx.rescale(words, factor, gain, plan.half))

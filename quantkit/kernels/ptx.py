@@ -108,6 +108,15 @@ def warp_and_lane() -> Registers:
 
 
 @gluon.jit
+def sum_over_lanes(value: Value, LANES: gl.constexpr) -> Value:
+    """In each group of this many neighbours."""
+    for bit in gl.static_range(5):
+        if 1 << bit < LANES:
+            value += from_lane_xor(value, 1 << bit)
+    return value
+
+
+@gluon.jit
 def one_lane() -> Value:
     return _elect() != 0
 
@@ -123,6 +132,12 @@ high_twice = _instruction("{ .reg .b16 l, h; mov.b32 {l, h}, $1; mov.b32 $0, {h,
 fma2 = _half_instruction("fma.rn.HALFx2 $0, $1, $2, $3;", U32)
 max2 = _half_instruction("max.HALFx2 $0, $1, $2;", U32)
 to_pair = _half_instruction("cvt.rn.HALFx2.f32 $0, $2, $1;", U32)
+
+
+@gluon.jit
+def hidden_zero() -> Value:
+    """One that no compiler can fold away. Every grid here has one dimension."""
+    return (thread() * (gl.num_programs(1) - 1)).to(gl.uint32)
 
 
 @gluon.jit
@@ -212,10 +227,10 @@ expect_bytes = _instruction("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;")
 arrive_after_copies = _instruction("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];")
 # Takes the destination, source, bytes and barrier. The constant is the policy of leaving L2 first.
 copy_bytes_once = _instruction(
-    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [$0], [$1], $2, [$3], 0x12F0000000000000;"
+    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+    " [$0], [$1], $2, [$3], 0x12F0000000000000;"
 )
 copy_bytes = _instruction("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];")
-prefetch = _instruction("cp.async.bulk.prefetch.L2.global [$0], $1;")  # address, bytes
 prefetch_tensor_map = _instruction("prefetch.tensormap [$0];")
 copy_box = _instruction(  # destination, tensor map, column, row, barrier
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {$2, $3}], [$4];"

@@ -1,7 +1,7 @@
 """A warp's private ring of weights in shared memory.
 
-A slot is two barriers, full and read, and a step's bytes. The warp waits for a slot, takes its words into registers and at
-once asks for the step that is a ring's length ahead, so weights stream with no barrier between warps.
+A slot is two barriers, full and read, and a step's bytes. The warp waits for a slot, takes its words into registers
+and at once asks for the step that is a ring's length ahead, so weights stream with no barrier between warps.
 """
 
 from triton.experimental import gluon

@@ -10,18 +10,18 @@ from quantkit.kernels.wide import Wide
 
 # The tiles, as (tokens, strips), and the microseconds in which an H100's processor multiplies one cell of all it holds.
 CELL_TIMES = {
-    (16, 4): 0.185,
-    (16, 16): 0.325,
-    (32, 4): 0.205,
-    (32, 16): 0.355,
-    (64, 4): 0.26,
-    (64, 16): 0.435,
-    (96, 8): 0.29,
-    (128, 8): 0.345,
-    (160, 8): 0.405,
-    (192, 8): 0.465,
-    (224, 8): 0.54,
-    (256, 8): 0.61,
+    (16, 4): 0.19,
+    (16, 16): 0.34,
+    (32, 4): 0.22,
+    (32, 16): 0.39,
+    (64, 4): 0.3,
+    (64, 16): 0.47,
+    (96, 8): 0.31,
+    (128, 8): 0.36,
+    (160, 8): 0.42,
+    (192, 8): 0.48,
+    (224, 8): 0.56,
+    (256, 8): 0.63,
 }
 MAX_SPLITS = 8
 
@@ -50,10 +50,10 @@ class Tiling:
     def time(self) -> float:
         plan = self.plan
         sums = plan.tokens * plan.warps / 1024  # in units of 64 kB
-        step, store = plan.cells * CELL_TIMES[plan.tokens, plan.warps], 0.3 + 0.6 * sums
+        step, store = plan.cells * CELL_TIMES[plan.tokens, plan.warps], 1.3 + 0.9 * sums
         time = math.ceil(self.whole / plan.places) * (self.steps * step + store)
         if self.cut:
-            time += math.ceil(self.steps / self.splits) * step + store + 0.8 + sums * (0.6 + 0.6 * self.splits)
+            time += math.ceil(self.steps / self.splits) * step + store + 0.8 + sums * (1.5 + 0.7 * self.splits)
         return time
 
 

@@ -25,7 +25,7 @@ class RoundTokens:
 
     def compile(self) -> Any:
         types = {"x": pointer(self.half), "out": "*i8" if self.operand == "s8" else "*fp8e4nv", "scales": "*fp32"}
-        return build(round_tokens, self, self.card, 8 if self.block > 2048 else 4, **types)
+        return build(round_tokens, self, self.card, 8 if self.block > 2048 else 4, types=types)
 
 
 @triton.jit

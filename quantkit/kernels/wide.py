@@ -1,8 +1,8 @@
 """The loop for many tokens, on Hopper's `wgmma`.
 
-A program takes one tile after another, each of 4 to 16 strips by up to 256 tokens. Each warp decodes its own strip into the registers of the
-MMA's left operand, while x streams through a ring that the warps share. Tiles that would leave processors idle are
-split along the columns, and the last warp to finish a strip adds its parts in order.
+A program takes one tile after another, each of 4 to 16 strips by up to 256 tokens. Each warp decodes its own strip
+into the registers of the MMA's left operand, while x streams through a ring that the warps share. Tiles that would
+leave processors idle are split along the columns, and the last warp to finish a strip adds its parts in order.
 """
 
 import math
@@ -59,11 +59,8 @@ class Wide:
 
     @property
     def overlaps_steps(self) -> bool:
-        """Whether a step's last MMA may run on into the next step, as the others do into the next cell's decoding.
-
-        ptxas follows that for two cells only, and not if the next step loads straight into the MMA's registers.
-        """
-        return self.cells == 2 and self.decoder.operand is None
+        """Whether a step may start decoding before the last one's MMA ends. ptxas follows that for two cells only."""
+        return self.cells == 2
 
     @property
     def box_tokens(self) -> int:
@@ -97,7 +94,7 @@ class Wide:
     def compile(self) -> Any:
         descriptor = f"tensordesc<fp16[{self.box_tokens}, {CELL}],{X_LAYOUT!r}>"  # copies ignore the type
         registers = min(255, 2**16 // (32 * self.warps * self.residents))
-        return build(wide, self, self.card, self.warps, registers, x=descriptor)
+        return build(wide, self, self.card, self.warps, registers, {"x": descriptor})
 
 
 @gluon.jit
@@ -137,14 +134,17 @@ def _multiply(plan: gl.constexpr, sums: Registers, a: Registers, x: Value) -> Re
 
 @gluon.jit
 def _locate(plan: gl.constexpr, work: Value, sizes: Registers, warp: Value) -> Registers:
-    """A piece of work's (tile, part, parts), and this warp's (strip, first token, first step, end step) in it."""
-    strips, steps, whole, splits = sizes
+    """A piece of work as (tile, part, parts, first token to store) and (strip, first token, first step, end step)."""
+    strips, steps, tokens, whole, splits = sizes
     tile, part, parts = work, 0, 1
     if work >= whole:
         tile, part, parts = whole + (work - whole) // splits, (work - whole) % splits, splits
-    across = (strips + plan.warps - 1) // plan.warps
-    strip, token = tile % across * plan.warps + warp, tile // across * plan.tokens
-    return (tile, part, parts), (strip, token, part * steps // parts, (part + 1) * steps // parts)
+    # Four tiles of tokens at a time go through the strips together, so that they share the weights in L2.
+    band = 4 * ((strips + plan.warps - 1) // plan.warps)
+    height = gl.minimum(4, (tokens + plan.tokens - 1) // plan.tokens - tile // band * 4)
+    strip, token = tile % band // height * plan.warps + warp, (tile // band * 4 + tile % band % height) * plan.tokens
+    start = gl.maximum(0, gl.minimum(token, tokens - plan.tokens))  # the last tile moves back: copies past x are slow
+    return (tile, part, parts, token), (strip, start, part * steps // parts, (part + 1) * steps // parts)
 
 
 @gluon.jit
@@ -191,12 +191,14 @@ def _accumulate(
         records = ring.take(plan, slot, phase, lane)
         ring.release(plan, slot, phase)
         ring.request(plan, slot, ahead, lane, left > plan.stages)
+        ptx.wait_for_phase(_x_barrier(plan, memory, x_slot), x_phase)
+        if not plan.overlaps_steps:
+            ptx.wait_for_wgmmas(0)
         for cell in gl.static_range(plan.cells):
             a = ptx.pin(decoder.decode(decoder, records[cell // decoder.cells], cell % decoder.cells, plan.half))
-            if cell == 0:
-                ptx.wait_for_phase(_x_barrier(plan, memory, x_slot), x_phase)
             sums = _multiply(plan, sums, a, memory + x_slot * plan.x_step_bytes + cell * plan.x_cell_bytes)
-            ptx.wait_for_wgmmas(1 if cell < plan.cells - 1 or plan.overlaps_steps else 0)
+            if cell < plan.cells - 1 or plan.overlaps_steps:  # the next cell decodes while this one multiplies
+                ptx.wait_for_wgmmas(1)
             if cell == 0 and (previous >= 0) & (left >= plan.x_stages):
                 _release_x(plan, memory, previous, end - left - 1 + plan.x_stages, token, lane)
         previous, left, ahead = x_slot, left - 1, ahead + plan.step_bytes
@@ -224,13 +226,15 @@ def _add_parts(partials: Value, parts: Value, SIZE: gl.constexpr, COUNT: gl.cons
 @gluon.jit
 def _store(plan: gl.constexpr, sums: Registers, token: Value, output: Registers) -> None:
     """Sums that start at this lane's `token`."""
-    y, strips, tokens, token_scales, gains, shift = output
+    y, strips, first, tokens, token_scales, gains, shift = output
     out = y + token.to(gl.int64) * strips * 32
     for at in gl.static_range(0, 2 * len(sums), 8):
         factors = epilogue.load_token_scales(plan, token_scales, token + at, tokens)
         pairs = epilogue.outputs(sums[at // 2 : at // 2 + 4], gains, factors, shift, plan.half)
         for i in gl.static_range(2):
-            ptx.store("global", out + i * 32 * strips, (pairs[i],), when=at + i < tokens - token)
+            ptx.store(
+                "global", out + i * 32 * strips, (pairs[i],), when=(at + i >= first - token) & (at + i < tokens - token)
+            )
         out = ptx.pin((out + 256 * strips,))[0]  # or every offset is worked out before the main loop, and spills
 
 
@@ -255,7 +259,7 @@ def wide(
     PART_BYTES: gl.constexpr = 64 * plan.tokens  # of one warp's sums
     ptx.let_next_kernel_start(True)
     warp, lane = ptx.warp_and_lane()
-    memory, sizes = ptx.shared_memory(plan.kilobytes), (strips, steps, whole, splits)
+    memory, sizes = ptx.shared_memory(plan.kilobytes), (strips, steps, tokens, whole, splits)
     when = ptx.one_lane() & (warp < plan.x_stages)
     ptx.prefetch_tensor_map(ptx.tensor_map("wide"), when=when)
     ptx.init_barrier(_x_barrier(plan, memory, warp), 1, when=when)
@@ -267,7 +271,7 @@ def wide(
     _fill_rings(plan, _strip_address(plan, weight, sizes, place[0]), place, memory, ends, cursor, True)
 
     for work in range(gl.program_id(0), pieces, gl.num_programs(0)):
-        tile, part, parts = piece
+        tile, part, parts, first = piece
         strip, token = place[0], place[1] + 2 * (lane & 3)
         mine = _strip_address(plan, weight, sizes, strip)
         gains, shift = (
@@ -283,6 +287,7 @@ def wide(
         output = (
             y + (strip * 32 + (lane >> 2) * 4),
             strips,
+            first,
             gl.where(strip < strips, tokens, 0),
             token_scales,
             gains,

@@ -39,13 +39,11 @@ class FusingEngine(Engine, Protocol):
         norm: tuple[Tensor, float] | None,
         gated: bool,
         residual: Tensor | None,
-        upcoming: Tensor | None,
     ) -> Tensor | None:
         """`linear` of x [B, K] and its neighbours in one kernel, or None if they do not fit one.
 
         `norm` is the gains and epsilon of an RMS norm before it. `gated` gives `silu(first half) * second half`.
-        `residual` is added to in place. All are contiguous and of one dtype. `upcoming` is the packed weight that is
-        read next, where memory has time to spare for it now.
+        `residual` is added to in place. All are contiguous and of one dtype.
         """
 
 

@@ -13,13 +13,16 @@ from triton.experimental.gluon import language as gl
 
 from quantkit.formats import QuantWeight, Shape
 from quantkit.formats.packing import pad
+from quantkit.kernels import ptx
 from quantkit.kernels.layout import Decoder, Field
 from quantkit.kernels.ptx import Registers
 
 
 @gluon.jit
 def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
-    return words[16 * CELL : 16 * CELL + 16]
+    """A true copy, or the next load would go straight into the registers that an MMA is still reading."""
+    zero = ptx.pin((ptx.hidden_zero(),))[0]
+    return [word ^ zero for word in words[16 * CELL : 16 * CELL + 16]]
 
 
 @dataclass(frozen=True)

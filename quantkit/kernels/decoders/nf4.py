@@ -23,8 +23,7 @@ def _look_up(table: Registers, within: Value, between: Value) -> Value:
 
 @gluon.jit
 def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
-    # ptxas would load a constant afresh for each prmt, so hide the tables behind a zero that it cannot see.
-    zero = (ptx.thread() * (gl.num_programs(1) - 1)).to(gl.uint32)
+    zero = ptx.hidden_zero()  # or ptxas loads the constants afresh for each prmt
     low, high = [[zero ^ word for word in table] for table in (self.bf16_tables if HALF == "bf16" else self.f16_tables)]
     scale = scales.decode(words[4 * self.cells + CELL], "bf16", HALF)
     pairs = ()
@@ -45,6 +44,7 @@ def _tables(dtype: torch.dtype) -> tuple[tuple[int, ...], ...]:
 @dataclass(frozen=True)
 class Nf4Decoder(Decoder):
     decode = _decode
+    is_slow = True
     bf16_tables, f16_tables = _tables(torch.bfloat16), _tables(torch.float16)
 
     @property
