@@ -44,8 +44,8 @@ GREEDY = {"max_new_tokens": 12, "do_sample": False, "eos_token_id": None}
 def build(tiny_model):
     """A model whose blocks are quantised. Its weights are large enough that attention depends on the positions."""
 
-    def build(device="cpu", model_type="llama", format="int4", **settings):
-        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    def build(device="cpu", model_type="llama", format="int4", half=torch.bfloat16, **settings):
+        dtype = torch.float32 if device == "cpu" else half
         model = tiny_model(model_type, dtype=dtype, initializer_range=0.12, **{"head_dim": 64} | settings).to(device)
         for parent in list(model.base_model.modules()):
             for name, child in parent.named_children():
@@ -90,6 +90,12 @@ def test_each_family_gives_the_same_logits(build, ran, family, device):
     assert_same_logits(build(device, model_type, **settings), prompts(device))
     assert len(ran) == 11 and type(ran[0]) is FusedStep
     assert (ran[0]._graph is not None) == (device == "cuda" and family != "dynamic-rope")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", [1, 3])
+def test_fp16_at_a_width_that_ends_in_the_middle_of_a_warp(build, batch):
+    assert_same_logits(build("cuda", format="lut3", half=torch.float16, hidden_size=576), prompts("cuda", batch))
 
 
 @pytest.mark.gpu

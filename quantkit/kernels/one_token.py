@@ -26,15 +26,17 @@ def prepare(plan: gl.constexpr, row: Value, notes: Value) -> None:
         ptx.store("shared", notes + 4 * lane, (0,), when=ptx.thread() < 16)
     if BOOSTS or plan.defers_norm:
         squares = 0.0
-        for at in range(16 * ptx.thread(), plan.row_bytes, 512 * plan.warps):
-            words = ptx.load("shared", row + at, 4)
+        for start in gl.static_range(0, plan.row_bytes, 512 * plan.warps):
+            at = start + 16 * ptx.thread()
+            inside = at < plan.row_bytes
+            words = ptx.load("shared", row + at, 4, when=inside)
             squares += ptx.sum_of_squares(words, "bf16")
             if plan.defers_norm:
-                gains = ptx.load("shared", row + plan.pitch + at, 4)
+                gains = ptx.load("shared", row + plan.pitch + at, 4, when=inside)
                 words = [ptx.mul2(words[i], gains[i], "bf16") for i in (0, 1, 2, 3)]
             if BOOSTS:
                 words = [ptx.mul2(word, ((127 + BOOST) << 7) * 0x10001, "bf16") for word in words]
-            ptx.store("shared", row + at, words)
+            ptx.store("shared", row + at, words, when=inside)
     if plan.defers_norm:
         ptx.store("shared", notes + 64 + 4 * warp, (ptx.sum_over_lanes(squares, 32),), when=lane == 0)
 

@@ -30,13 +30,22 @@ def normalise(plan: gl.constexpr, rows: Value, gains: Value, scratch: Value, tok
     warp, lane = ptx.warp_and_lane()
     for token in range(tokens):
         squares = 0.0
-        for at in range(16 * ptx.thread(), plan.row_bytes, 512 * plan.warps):
-            squares += ptx.sum_of_squares(ptx.load("shared", rows + token * plan.pitch + at, 4), plan.half)
+        for start in gl.static_range(0, plan.row_bytes, 512 * plan.warps):
+            at = start + 16 * ptx.thread()
+            inside = at < plan.row_bytes
+            squares += ptx.sum_of_squares(ptx.load("shared", rows + token * plan.pitch + at, 4, when=inside), plan.half)
         squares = ptx.sum_over_lanes(squares, 32)
         ptx.store("shared", scratch + 4 * (token * plan.warps + warp), (squares,), when=lane == 0)
     ptx.sync_threads(0, 32 * plan.warps)
     for token in range(tokens):
         factor = norm_factor(plan, scratch + 4 * token * plan.warps, epsilon)
-        for at in range(16 * ptx.thread(), plan.row_bytes, 512 * plan.warps):
-            words, gain = ptx.load("shared", rows + token * plan.pitch + at, 4), ptx.load("shared", gains + at, 4)
-            ptx.store("shared", rows + token * plan.pitch + at, ptx.rescale(words, factor, gain, plan.half))
+        for start in gl.static_range(0, plan.row_bytes, 512 * plan.warps):
+            at = start + 16 * ptx.thread()
+            inside = at < plan.row_bytes
+            words, gain = (
+                ptx.load("shared", rows + token * plan.pitch + at, 4, when=inside),
+                ptx.load("shared", gains + at, 4, when=inside),
+            )
+            ptx.store(
+                "shared", rows + token * plan.pitch + at, ptx.rescale(words, factor, gain, plan.half), when=inside
+            )

@@ -3,6 +3,9 @@
 The kernels are written for one thread. Every value is a scalar, `thread()` tells threads apart, addresses are plain
 integers and a register of two 16-bit floats is a uint32. No layout is inferred and no barrier is inserted, so
 what runs is what is written.
+
+LLVM does not know that a barrier or a shuffle needs the whole warp, and may copy one into both sides of a branch. So
+before them, the lanes of a warp differ only by `when`, a predicate, and never by an `if` or a loop.
 """
 
 from collections.abc import Callable, Sequence
