@@ -212,6 +212,19 @@ def test_the_model_is_whole_afterwards_and_may_change(build, device):
     assert_same_logits(twin, inputs)
 
 
+def test_an_adapter_counts_and_can_be_turned_off(build, ran, monkeypatch):
+    peft = pytest.importorskip("peft")
+    monkeypatch.setattr(steps, "_can_be_a_graph", lambda model: True)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False, lora_alpha=64)
+    model, results = peft.get_peft_model(build(), config).eval(), []
+    for _ in range(2):
+        results.append(model.generate(**prompts("cpu"), **GREEDY).tolist())
+        with model.disable_adapter():
+            results.append(model.generate(**prompts("cpu"), **GREEDY).tolist())
+        quantkit.optimize(model)
+    assert results[:2] == results[2:] and results[0] != results[1] and type(ran[0]) is GeneralStep
+
+
 def test_only_a_generating_model_is_accepted():
     with pytest.raises(quantkit.QuantKitError, match="not a Linear"):
         quantkit.optimize(nn.Linear(1, 1))

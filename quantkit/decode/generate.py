@@ -25,10 +25,11 @@ UNDERSTOOD = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "l
 
 def optimize(model: Model) -> Model:
     """Make `model.generate` fast, in place. It takes the same arguments and gives the same results."""
-    if not isinstance(model, GenerationMixin):
+    inner: Any = getattr(model, "get_base_model", lambda: model)()  # PEFT's wrapper calls that one's `generate`
+    if not isinstance(inner, GenerationMixin):
         raise QuantKitError(f"optimize needs a transformers model that can generate, not a {type(model).__name__}")
-    if not isinstance(vars(model).get("generate"), FastGenerate):
-        model.generate = FastGenerate(model)  # type: ignore[method-assign, assignment]
+    if not isinstance(vars(inner).get("generate"), FastGenerate):
+        inner.generate = FastGenerate(inner)
     return model
 
 

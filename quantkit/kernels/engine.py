@@ -118,9 +118,8 @@ class CudaEngine:
         if tokens <= plan.max_tokens * (1 if self.card.has_wgmma else MAX_PASSES):
             return self._narrow_runner(plan, tokens)
         if self.card.has_wgmma:
-            return self._wide_runner(
-                choose_tiling(self.decoder, plan.half, self.card, self.strips, self.records, tokens), tokens
-            )
+            tiling = choose_tiling(self.decoder, plan.half, self.card, self.strips, self.records, tokens)
+            return self._wide_runner(tiling, tokens)
         return None
 
     def _narrow_runner(self, plan: Narrow, tokens: int) -> Run:
@@ -136,12 +135,8 @@ class CudaEngine:
         return run
 
     def _wide_runner(self, tiling: Tiling, tokens: int) -> Run:
-        kernel, device, programs, floats = (
-            load(tiling.plan, self.device),
-            self.device,
-            tiling.programs,
-            tiling.scratch_floats,
-        )
+        kernel, device = load(tiling.plan, self.device), self.device
+        programs, floats = tiling.programs, tiling.scratch_floats
         width, box = self.records * self.decoder.width, [tiling.plan.box_tokens, CELL]
         sizes = tokens, self.strips, tiling.steps, tiling.whole, tiling.splits, tiling.pieces
 

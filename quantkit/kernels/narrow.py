@@ -41,7 +41,7 @@ NO_EXTRAS = Extras()
 
 
 @dataclass(frozen=True)
-class Narrow:
+class Narrow(ring.Steps):
     """A launch plan: `y = x @ weight.T + bias`, with any of a transformer block's neighbouring steps."""
 
     decoder: Decoder
@@ -83,10 +83,6 @@ class Narrow:
         return 2 if pays and self.records % 2 == 0 else 1
 
     @property
-    def cells(self) -> int:
-        return self.unroll * self.decoder.cells
-
-    @property
     def steps(self) -> int:
         return self.records // self.unroll
 
@@ -126,14 +122,6 @@ class Narrow:
         return 1 + self.gated
 
     @property
-    def step_bytes(self) -> int:
-        return self.unroll * self.decoder.record_bytes
-
-    @property
-    def slot_bytes(self) -> int:
-        return ring.slot_bytes(self.step_bytes)
-
-    @property
     def strip_bytes(self) -> int:
         return self.decoder.strip_bytes(self.records)
 
@@ -162,7 +150,7 @@ class Narrow:
 
     @property
     def kilobytes(self) -> int:
-        """Routes make many short programs, which do better two to a processor."""
+        """Routes make many short programs, of which two fit a processor."""
         needed = math.ceil((self.rows_offset + self.pitch) / 1024)
         return min(needed if self.routes else KILOBYTES, self.card.kilobytes)
 

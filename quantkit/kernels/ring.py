@@ -4,18 +4,35 @@ A slot is two barriers, full and read, and a step's bytes. The warp waits for a 
 and at once asks for the step that is a ring's length ahead, so weights stream with no barrier between warps.
 """
 
+from typing import Any
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from quantkit.kernels import ptx
-from quantkit.kernels.layout import load_record
+from quantkit.kernels.layout import Decoder, load_record
 from quantkit.kernels.ptx import Registers, Value
 
 BARRIER_BYTES = gl.constexpr(16)
 
 
-def slot_bytes(step_bytes: int) -> int:
-    return BARRIER_BYTES.value + step_bytes
+class Steps:
+    """The sizes that a plan with a ring has."""
+
+    decoder: Decoder
+    unroll: Any  # records in a step
+
+    @property
+    def cells(self) -> int:
+        return self.unroll * self.decoder.cells
+
+    @property
+    def step_bytes(self) -> int:
+        return self.unroll * self.decoder.record_bytes
+
+    @property
+    def slot_bytes(self) -> int:
+        return BARRIER_BYTES.value + self.step_bytes
 
 
 @gluon.jit

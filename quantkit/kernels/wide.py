@@ -21,7 +21,7 @@ X_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, ran
 
 
 @dataclass(frozen=True)
-class Wide:
+class Wide(ring.Steps):
     decoder: Decoder
     half: str
     card: Card
@@ -43,19 +43,6 @@ class Wide:
     @property
     def kilobytes(self) -> int:
         return 228 // self.residents - 1
-
-    @property
-    def step_bytes(self) -> int:
-        return self.unroll * self.decoder.record_bytes
-
-    @property
-    def slot_bytes(self) -> int:
-        return ring.slot_bytes(self.step_bytes)
-
-    @property
-    def cells(self) -> int:
-        """In a step."""
-        return self.unroll * self.decoder.cells
 
     @property
     def overlaps_steps(self) -> bool:
