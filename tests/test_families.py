@@ -12,6 +12,15 @@ from quantkit.hf.layers import find_layers
 TOKENS = torch.arange(3, 27).view(2, 12)
 HEADS = {"head_dim": 16}
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+LATENT = {
+    "kv_lora_rank": 32,
+    "q_lora_rank": 32,
+    "index_n_heads": 2,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+}
+LATENT |= {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
 SEQ2SEQ = {"d_model": 64, "vocab_size": 260, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SEQ2SEQ |= {"decoder_start_token_id": 1}
 BART = {
@@ -50,6 +59,7 @@ FAMILIES = {
     "qwen3_moe": (MOE, 12),
     "gpt_oss": (HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2}, 12),
     "llama4_text": (HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 64}, 18),
+    "deepseek_v32": (LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 1}, 24),
     "bert": ({"auto": "AutoModelForMaskedLM"}, 12),
     "t5": ({"auto": "AutoModelForSeq2SeqLM", "base": SEQ2SEQ, "d_kv": 16, "d_ff": 96, "num_layers": 2}, 32),
     "bart": ({"auto": "AutoModelForSeq2SeqLM", "base": SEQ2SEQ | BART}, 32),

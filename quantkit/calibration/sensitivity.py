@@ -88,6 +88,8 @@ class _Tally:
         self.energy: dict[str, list[Tensor]] = defaultdict(list)  # |g|**2 of each batch, [B, T]
 
     def watch(self, name: str, inputs: Inputs, output: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # as in DeepSeek's indexer, which only picks tokens
+            return output
         output = output if output.requires_grad else output.requires_grad_().clone()
         output.register_hook(lambda gradient: self._add(name, gradient))
         return output
