@@ -25,7 +25,7 @@ def quality(path: Path, title: str, points: Mapping[str, tuple[float, float]]) -
     with _axes(path, title, "bits a weight", "KL from the original (nats a token)") as axes:
         for name, point in points.items():
             axes.scatter(*point, zorder=3, label=name)
-        axes.legend()
+        axes.figure.legend(loc="outside right upper")
 
 
 def roofline(path: Path, title: str, predicted: Mapping[str, Curve], measured: Mapping[str, Curve]) -> None:
