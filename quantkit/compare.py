@@ -60,10 +60,8 @@ def compare(
             status(f"{name}: scoring")
             loaded = load.load_model(folder, device, None, trust_remote_code)
             load.check_length(loaded, len(cut[0]))
-            if original:
-                scored = score(_Tape(Path(scratch), loaded), cut)
-            else:
-                scored = score(loaded, cut, _Tape(Path(scratch)))
+            tape = _Tape(Path(scratch), loaded if original else None)
+            scored = score(tape, cut) if original else score(loaded, cut, tape)
             speed = measure(optimize(loaded)).decode_tokens_per_second if loaded.device.type == "cuda" else None
             return Result(name, bits, Shards(weight_files(folder)).nbytes, scored.perplexity, scored.kl or 0.0, speed)
 
