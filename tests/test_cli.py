@@ -131,3 +131,12 @@ def test_trouble_with_the_hub_is_explained(run, monkeypatch, kind, message):
 
     monkeypatch.setattr("quantkit.checkpoint.hub.snapshot_download", download)
     assert message in run("quantize", "someone/model", fails=True)
+
+
+def test_offline_a_cached_model_need_not_have_its_card(run, monkeypatch, tiny_folder, tmp_path):
+    def download(*args, **kwargs):
+        raise errors.IncompleteSnapshotError("README.md is missing", str(tiny_folder()))
+
+    monkeypatch.setattr("quantkit.checkpoint.hub.snapshot_download", download)
+    run("quantize", "someone/model", "--method", "rtn", "--output", tmp_path / "out")
+    assert (tmp_path / "out" / "config.json").is_file()

@@ -134,3 +134,12 @@ def test_t5_in_float16_keeps_its_wide_layers_wide(tiny_folder, quantized):
     layer = narrow.encoder.block[0].layer[1].DenseReluDense.wo
     assert layer.weight.dtype == torch.float32
     assert (logits(narrow) - logits(wide)).norm() < 0.01 * logits(wide).norm()
+
+
+def test_a_model_that_cannot_write_its_calibration_text_is_told_what_to_do(tiny_folder, quantized, monkeypatch):
+    def generate(*args, **kwargs):
+        raise ValueError("no cache fits")
+
+    monkeypatch.setattr(transformers.GenerationMixin, "generate", generate)
+    with pytest.raises(quantkit.QuantKitError, match=r"--calibration.*no cache fits"):
+        quantized(tiny_folder(), method="auto", calibration_tokens=128)

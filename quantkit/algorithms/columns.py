@@ -106,8 +106,9 @@ def _loop(  # type: ignore[no-untyped-def]
             if uniform:
                 code = int(min(last, max(0, np.rint(units) - levels[tile, t, 0])))
             else:
-                code = 0
-                for c in range(last):
-                    code += (levels[tile, t, c] + levels[tile, t, c + 1]) * np.float32(0.5) < units
+                code, step = 0, (last + 1) // 2
+                while step:  # bisection: there are 2**bits levels
+                    edge = (levels[tile, t, code + step - 1] + levels[tile, t, code + step]) * np.float32(0.5)
+                    code, step = code + step * (edge < units), step // 2
             codes[j, r] = code
             errors[j, r] = weight[j, r] - (levels[tile, t, code] - zero) * scale

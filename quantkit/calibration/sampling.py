@@ -47,7 +47,8 @@ def sample(source: LazyModel, count: int, length: int, seed: int, status: Callab
                 some = prompts[done : done + rows]
                 first = torch.tensor([prompt[:1] for prompt in some], device=source.device)
                 draw = LogitsProcessorList([_Draw(some, generator)])
-                samples.append(model.generate(first, attention_mask=torch.ones_like(first), logits_processor=draw))
+                with blame("the model cannot generate; give text with --calibration, or use --method rtn", ValueError):
+                    samples.append(model.generate(first, attention_mask=torch.ones_like(first), logits_processor=draw))
         finally:
             model.generation_config = own
     return torch.cat(samples).cpu()

@@ -42,7 +42,9 @@ def _download(name: str, patterns: Sequence[str]) -> Path:
         raise QuantKitError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from None
     except errors.RepositoryNotFoundError:
         raise QuantKitError(f"{name} is neither a folder nor a model on the hub that you have access to") from None
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled):
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        if cached := getattr(error, "snapshot_path", None):  # transformers caches no model card and no licence
+            return Path(cached)
         raise QuantKitError(f"{name} is no folder and not cached, and cannot be reached on the hub") from None
     except errors.HfHubHTTPError as error:
         raise QuantKitError(f"the hub refused {name} with status {error.response.status_code}") from None
