@@ -1,6 +1,8 @@
 """The seam between the pipeline, which reads and writes blocks, and a method, which chooses their codes."""
 
+import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,6 +18,9 @@ from quantkit.ranks import Ranks
 from quantkit.recipe import Recipe
 
 T = TypeVar("T")
+
+SMALL = 2**22  # weights in a layer whose operations are too short for a CPU's threads to share well
+SIDE_BY_SIDE = 4  # such layers, at most: more would only wait for the interpreter's lock
 
 
 @dataclass(frozen=True)
@@ -35,13 +40,33 @@ class Job:
         return self.source.device
 
     def map(self, function: Callable[[str], T], names: Sequence[str]) -> dict[str, T]:
-        """`function` of each layer's name. Several ranks share the calls, and each gets all the results."""
+        """`function` of each layer's name. Several ranks or threads share the calls, and all get all the results."""
 
         def call(name: str) -> T:
             with blame(name):
                 return function(name)
 
-        return dict(zip(names, self.ranks.map(call, names, self.device), strict=True))
+        sizes = {name: math.prod(self.layers[name].shape) for name in names}
+        workers = min(torch.get_num_threads(), len(names), SIDE_BY_SIDE)
+        if self.device.type != "cpu" or self.ranks.size > 1 or workers < 2 or max(sizes.values()) > SMALL:
+            return dict(zip(names, self.ranks.map(call, names, self.device), strict=True))
+        results = _in_threads(call, sorted(names, key=lambda name: -sizes[name]), workers)  # so that they end together
+        return {name: results[name] for name in names}
+
+
+def _in_threads(function: Callable[[str], T], names: Sequence[str], workers: int) -> dict[str, T]:
+    """Each worker has an equal share of torch's threads, so a result does not depend on which one took it."""
+    threads, inference = torch.get_num_threads(), torch.is_inference_mode_enabled()
+
+    def call(name: str) -> T:
+        with torch.inference_mode(inference), torch.no_grad():  # a new thread inherits neither
+            return function(name)
+
+    try:
+        with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,)) as pool:
+            return dict(zip(names, pool.map(call, names), strict=True))
+    finally:
+        torch.set_num_threads(threads)  # the workers' setting is also the default for later threads
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """What calibration gathers, checked against the same sums taken on the whole model."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -143,6 +145,14 @@ def test_samples_are_seeded_varied_and_some_are_chats(tiny_folder, tokenizer):
     assert not first.equal(other)
     assert len(first[:, 20:].unique()) > 100
     assert sum(tokenizer.decode(row).startswith("<s>user: ") for row in first) == 3
+
+
+def test_grouping_the_heads_leaves_the_samples_alone(tiny_folder, monkeypatch):
+    source = lazy(tiny_folder())
+    assert source.model.config.num_key_value_heads < source.model.config.num_attention_heads
+    grouped = sample(source, 4, 20, 0, quiet)
+    monkeypatch.setattr("quantkit.calibration.sampling._GroupedAttention", contextlib.nullcontext)
+    assert grouped.equal(sample(source, 4, 20, 0, quiet))
 
 
 def test_every_token_is_used_once_and_none_is_padding(tiny_folder, tokenizer, tmp_path):

@@ -81,6 +81,17 @@ def test_the_cost_is_the_trace_and_solve_inverts():
     torch.testing.assert_close(back.float(), error, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("two_sided", [False, True])
+def test_the_shortcuts_to_the_cost_agree_with_it(two_sided):
+    weight, outputs = gaussian(96, 80), torch.stack([correlated(24, 5), correlated(24, 7)]) if two_sided else None
+    costs = [cost_of(correlated(80, seed), 48, outputs) for seed in (1, 9)]
+    cost, grid = Cost([cost.inputs[0] for cost in costs], costs[0].outputs), get_format("lut3").quantize(weight).grid
+    codes, nudged = round_with_feedback(weight, grid, cost)
+    whole = cost(error := weight - grid.decode(codes))
+    assert cost.of_misses(nudged - grid.decode(codes)) == pytest.approx(whole, rel=1e-4)
+    assert whole / 10 < cost(error, limit=whole / 10) < whole == cost(error, limit=whole)
+
+
 @every_format
 def test_each_side_of_the_feedback_beats_the_one_before(format):
     weight, inputs, outputs = gaussian(64, 128), correlated(128, 1), correlated(64, 5)

@@ -130,6 +130,19 @@ def test_what_is_saved_is_what_was_fitted(calibrated, monkeypatch, settings):
         assert saved.dequantize().equal(weight.dequantize())
 
 
+def test_layers_fitted_side_by_side_come_out_as_they_do_in_turn(calibrated):
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            with torch.inference_mode():
+                results.append(calibrated(f"out{threads}", method="gptq", calibration_tokens=64).state_dict())
+            assert torch.get_num_threads() == threads
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
 def test_nothing_is_folded_into_a_skipped_layer(calibrated, uneven):
     model, original = calibrated(method="awq", skip=["q_proj", "up_proj"], calibration_tokens=256), load(uneven)
     for name, parameter in original.named_parameters():

@@ -1,6 +1,6 @@
 """The calibrated methods: gather text, measure sensitivities, then fold and fit each block as the text reaches it."""
 
-import functools
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +16,7 @@ from quantkit.algorithms.settings import settings_for
 from quantkit.calibration import sensitivity
 from quantkit.calibration.corpus import Corpus, gather, in_batches, spread
 from quantkit.calibration.sensitivity import Sensitivity
+from quantkit.calibration.statistics import Statistics
 from quantkit.calibration.streams import Stage, Streams
 from quantkit.calibration.walk import can_walk
 from quantkit.evaluate.quality import score
@@ -137,16 +138,12 @@ class Calibrated(DataFree):
     def _fit(self, stage: Stage, outputs: Mapping[str, Sensitivity]) -> dict[str, tuple[QuantWeight, float]]:
         """Each layer's quantised weight and the relative error of its outputs."""
         job, settings = self.job, self.settings
-
-        @functools.lru_cache(maxsize=1)  # layers that share their inputs come in a row
-        def factorise(statistics: Any) -> list[Curvature]:
-            hessians = statistics.hessians  # each is let go as soon as it is used
-            if not settings.passes:  # rounding to nearest has use only for each channel's own size
-                hessians[:] = [hessian.triu_().tril_() for hessian in hessians]
-            return [Curvature.of(hessians.pop(0)[None], INPUT_DAMPING) for _ in range(len(hessians))]
+        shared = {statistics: _Factors(statistics, diagonal=not settings.passes) for statistics in stage.values()}
+        factors = {name: shared[statistics] for name, statistics in stage.items()}
+        del shared  # so that each is let go with its last layer
 
         def fit(name: str) -> tuple[QuantWeight, float]:
-            weight, inputs = job.layers[name].weight.float(), factorise(stage[name])
+            weight, inputs = job.layers[name].weight.float(), factors.pop(name).get()
             if name in outputs:
                 cost = Cost(inputs, Curvature.of(outputs[name].outputs, OUTPUT_DAMPING))
             else:
@@ -159,6 +156,24 @@ class Calibrated(DataFree):
             return fitted, cost.relative(weight - fitted.dequantize(), weight)
 
         return job.map(fit, list(stage))
+
+
+class _Factors:
+    """The Hessians of some layers' shared inputs, factorised by whichever layer's thread asks first."""
+
+    def __init__(self, statistics: Statistics, diagonal: bool) -> None:
+        """Rounding to nearest has use only for the `diagonal`, each channel's own size."""
+        self.hessians, self.diagonal, self.lock = statistics.hessians, diagonal, threading.Lock()
+        self.curvatures: list[Curvature] = []
+
+    def get(self) -> list[Curvature]:
+        with self.lock:
+            while self.hessians:  # each is let go as soon as it is used
+                hessian = self.hessians.pop(0)[None]
+                self.curvatures.append(
+                    Curvature.of(hessian.triu_().tril_() if self.diagonal else hessian, INPUT_DAMPING)
+                )
+        return self.curvatures
 
 
 def _without(plan: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:

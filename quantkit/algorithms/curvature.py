@@ -31,7 +31,7 @@ class Curvature:
         order = diagonal.argsort(dim=1, descending=True, stable=True)
         backwards, panel = order.flip(1), torch.arange(count, device=panels.device)[:, None]
         for strength in (damping, 4 * damping + 1e-4, 16 * damping + 1e-2, 1.0):
-            matrix = panels[panel[..., None], backwards[:, :, None], backwards[:, None, :]].div_(unit)
+            matrix = take_columns(panels[panel, backwards], backwards[:, None]).div_(unit)
             matrix.diagonal(dim1=1, dim2=2).mul_(1 + strength).add_(strength)
             lower, failed = torch.linalg.cholesky_ex(matrix)
             del matrix  # each of these is 3 GB in a 70B model
@@ -59,6 +59,11 @@ class Curvature:
     def solve(self, right: Tensor) -> Tensor:
         """`right @ inverse`, of the matrix as it was given, damped. For a single panel."""
         (order,), (feedback,), (pivots,) = self.order, self.feedback, self.pivots
-        half = torch.linalg.solve_triangular(feedback, right[:, order] / self.unit, upper=False, left=False)
+        half = torch.linalg.solve_triangular(feedback, take_columns(right, order) / self.unit, upper=False, left=False)
         whole = torch.linalg.solve_triangular(feedback.T, half.div_(pivots), upper=True, left=False)
-        return whole[:, order.argsort()].nan_to_num_(0.0, 0.0, 0.0)
+        return take_columns(whole, order.argsort()).nan_to_num_(0.0, 0.0, 0.0)
+
+
+def take_columns(matrices: Tensor, order: Tensor) -> Tensor:
+    """`matrices[..., order]` for a permutation, which a CPU does several times faster this way."""
+    return matrices.gather(-1, order.expand_as(matrices))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from quantkit.algorithms.columns import round_columns
+from quantkit.algorithms.curvature import take_columns
 from quantkit.algorithms.gptq import Cost
 from quantkit.formats import QuantWeight
 
@@ -29,11 +30,11 @@ def _sweep(weight: Tensor, fitted: QuantWeight, cost: Cost) -> Tensor:
     across = cost.outputs.couplings()
     for order, inputs in cost.parts():
         (columns,), (along,) = inputs.order, inputs.couplings()
-        errors, back = (weight[order] - values[order])[..., columns], columns.argsort()
+        errors, back = take_columns(weight[order] - values[order], columns), columns.argsort()
         for start in range(min(BANDS, order.shape[1])):
             band = slice(start, None, BANDS)
             rows = order[:, band].flatten()
-            present = values[rows][:, columns].T
+            present = take_columns(values[rows], columns).T
             ideal = present + along @ (across[:, band] @ errors).flatten(0, 1).T
             rounded = round_columns(present, along, grid, rows, columns, ideal)
             codes[rows] = rounded.codes[back].T

@@ -5,6 +5,7 @@ Columns are rounded in turn, those that matter most first, each making up for th
 same through G. With G the identity, this is plain GPTQ with activation order.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quantkit.algorithms.columns import round_columns
-from quantkit.algorithms.curvature import Curvature
+from quantkit.algorithms.curvature import Curvature, take_columns
 from quantkit.formats import Format, Grid, QuantWeight
 
 BANDS = 8  # rows in a band are rounded side by side, and so cannot make up for each other
@@ -27,11 +28,29 @@ class Cost:
     inputs: Sequence[Curvature]  # H of each part
     outputs: Curvature  # G within a part
 
-    def __call__(self, error: Tensor) -> float:
-        total = error.new_zeros(())
+    def __call__(self, error: Tensor, limit: float = math.inf) -> float:
+        """It is a sum of squares, so the count can stop at the first band that takes it past `limit`."""
+        side, total = self.outputs, 0.0
         for rows, inputs in self.parts():
-            terms = self.outputs.feedback @ error[rows][..., inputs.order[0]] @ inputs.feedback[0].T
-            total += (terms.square_() @ inputs.pivots[0] * self.outputs.pivots).sum()
+            ordered = take_columns(error[rows], inputs.order[0])
+            for band in self.bands():
+                terms = side.feedback[:, band, : band.stop] @ ordered[:, : band.stop] @ inputs.feedback[0].T
+                total += (terms.square_() @ inputs.pivots[0] * side.pivots[:, band]).sum().item()
+                if total > limit:
+                    return total
+        return total
+
+    def of_misses(self, misses: Tensor) -> float:
+        """The same for a result of `round_with_feedback`, from its nudged weights less their values.
+
+        Those hold the feedback already, but for that within a band, so the large products are not needed again.
+        """
+        side, total = self.outputs, misses.new_zeros(())
+        for rows, inputs in self.parts():
+            pivots = inputs.unsorted(inputs.pivots)
+            for band in self.bands():
+                terms = side.feedback[:, band, band] @ misses[rows[:, band]]
+                total += (terms.square_() @ pivots * side.pivots[:, band]).sum()
         return total.item()
 
     def relative(self, error: Tensor, weight: Tensor) -> float:
@@ -39,7 +58,7 @@ class Cost:
         sizes = error.new_zeros(2)
         for rows, inputs in self.parts():
             sample = rows.flatten()[:: -(-rows.numel() // SAMPLE_ROWS)]
-            both = torch.stack([error[sample], weight[sample]])[..., inputs.order[0]]
+            both = take_columns(torch.stack([error[sample], weight[sample]]), inputs.order[0])
             sizes += ((both @ inputs.feedback[0].T).square_() @ inputs.pivots[0]).sum(1)
         return (sizes[0] / sizes[1]).sqrt().nan_to_num().item()
 
@@ -68,16 +87,17 @@ def gptq(weight: Tensor, format: Format, cost: Cost, passes: int) -> QuantWeight
     Where nudges carry weights past the ends of their grid, the next pass fits the grid to the nudged weights.
     """
     importance, (n, k) = cost.importance(), weight.shape
-    best = format.quantize(weight, importance)
-    params, error = best.params, weight - best.dequantize()
-    least, expected = cost(error), error.square_().mul_(importance).sum().item()
-    del error
-    for remaining in reversed(range(passes)):
+    best = nearest = format.quantize(weight, importance)
+    params, least = nearest.params, math.inf
+    expected = (weight - nearest.dequantize()).square_().mul_(importance).sum().item()
+    for attempt in range(passes):
         codes, nudged = round_with_feedback(weight, format.grid(params, (n, k)), cost)
         fitted = QuantWeight(format, codes, params)
-        if (reached := cost(weight - fitted.dequantize())) < least:
+        if (reached := cost.of_misses(nudged - fitted.dequantize())) < least:
             best, least = fitted, reached
-        if not remaining or least <= SLACK * expected or not nudged.isfinite().all():
+        if attempt == 0 and (plain := cost(weight - nearest.dequantize(), least)) <= least:
+            best, least = nearest, plain
+        if attempt == passes - 1 or least <= SLACK * expected or not nudged.isfinite().all():
             break
         params = format.fit(nudged, importance)
     return best
@@ -90,13 +110,14 @@ def round_with_feedback(weight: Tensor, grid: Grid, cost: Cost) -> tuple[Tensor,
     for order, inputs in cost.parts():
         (columns,), (along,) = inputs.order, inputs.feedback
         back = columns.argsort()
-        errors = weight[order][..., columns]  # [panels, n, K]: a band holds its weights until it is rounded
+        errors = take_columns(weight[order], columns)  # [panels, n, K]: a band holds its weights until it is rounded
         for band in cost.bands():
             done, rows = slice(band.start), order[:, band].flatten()
             shares = torch.linalg.solve_triangular(across[:, band, band], across[:, band, done], upper=False)
             nudge = shares @ errors[:, done]
             target = (errors[:, band] + nudge).flatten(0, 1)
             band_codes, band_errors, band_nudged = round_columns(target.T, along, grid, rows, columns)
-            codes[rows], nudged[rows] = band_codes[back].T, band_nudged[back].T
+            codes.index_copy_(0, rows, band_codes.index_select(0, back).T)
+            nudged.index_copy_(0, rows, band_nudged.index_select(0, back).T)
             errors[:, band] = band_errors.T.unflatten(0, nudge.shape[:2]) - nudge
     return codes, nudged

@@ -2,9 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
 from quantkit.errors import blame
@@ -38,7 +42,8 @@ def sample(source: LazyModel, count: int, length: int, seed: int, status: Callab
     prompts = [prompt[: length // 2] for prompt in itertools.islice(_prompts(source, generator), count)]
 
     samples = []
-    with source.streamed(keep=memory * 2 // 3) as model:
+    attention = _GroupedAttention() if source.device.type == "cpu" else nullcontext()
+    with source.streamed(keep=memory * 2 // 3) as model, attention:
         # The model's own settings, such as a repetition penalty or an end token, would narrow the text or cut it short.
         own, model.generation_config = model.generation_config, GenerationConfig(max_length=length, pad_token_id=0)
         try:
@@ -75,6 +80,22 @@ class _Draw(LogitsProcessor):
         step = tokens.shape[1]
         given = drawn.new_tensor([prompt[step : step + 1] or [-1] for prompt in self.prompts])
         return scores.fill_(-torch.inf).scatter_(1, given.where(given >= 0, drawn), 0.0)
+
+
+class _GroupedAttention(TorchFunctionMode):
+    """For one new token, passes the heads that share their keys as positions of one head.
+
+    It is the same sum, and in bfloat16 a CPU takes a fifth of the time for it.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        if function is F.scaled_dot_product_attention and len(args) == 3 and options.get("enable_gqa"):
+            q, k, v = args
+            if q.shape[-2] == 1 and options.get("attn_mask") is None and not options.get("is_causal"):
+                grouped = q.squeeze(-2).unflatten(-2, (k.shape[-3], -1))
+                return function(grouped, k, v, **options).flatten(-3, -2).unsqueeze(-2)
+        return function(*args, **options)
 
 
 def _prompts(source: LazyModel, generator: torch.Generator) -> Iterator[list[int]]:

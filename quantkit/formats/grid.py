@@ -33,8 +33,11 @@ class Grid:
         edges = (self.levels[..., 1:] + self.levels[..., :-1]) / 2
         if self.tile is None:
             return torch.bucketize(units.contiguous(), edges, out_int32=True).to(torch.uint8)
-        codes = torch.searchsorted(edges, to_tiles(units, *self.tile).contiguous(), out_int32=True)
-        return from_tiles(codes.to(torch.uint8), self.tile[0], weight.shape)
+        tiles = to_tiles(units, *self.tile)
+        codes = torch.zeros_like(tiles, dtype=torch.uint8)
+        for edge in edges.split(1, 2):  # a tile has so few that counting them beats a search
+            codes += tiles > edge
+        return from_tiles(codes, self.tile[0], weight.shape)
 
     def decode(self, codes: Tensor) -> Tensor:
         """The value of each code, [N, K]. Differentiable in the levels, the scale and the zero."""
