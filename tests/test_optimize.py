@@ -6,10 +6,20 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 import quantkit
 from quantkit.decode import steps
-from quantkit.decode.fused import FusedStep
+from quantkit.decode.choice import Choice
+from quantkit.decode.fused import FusedModel, FusedStep
 from quantkit.decode.step import GeneralStep, Step
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -92,6 +102,19 @@ def test_each_family_gives_the_same_logits(build, ran, family, device):
     assert (ran[0]._graph is not None) == (device == "cuda" and family != "dynamic-rope")
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("length", [3, 11])
+def test_unpadded_prompts_skip_the_models_forward_unless_a_window_hides_some(
+    build, monkeypatch, family, device, length
+):
+    model_type, settings = FAMILIES[family]
+    model, calls, prefill = build(device, model_type, **settings), [], FusedModel.prefill
+    monkeypatch.setattr(FusedModel, "prefill", lambda *args: calls.append(args) or prefill(*args))
+    assert_same_logits(model, {"input_ids": prompts(device, 2, length)["input_ids"] % 256}, max_new_tokens=3)
+    assert len(calls) == (length <= settings.get("sliding_window", length))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 3])
 def test_fp16_at_a_width_that_ends_in_the_middle_of_a_warp(build, batch):
@@ -169,6 +192,42 @@ def test_sampling_is_seeded_and_a_streamer_gets_every_token(build, device):
         results.append(model.generate(**prompts(device, batch=1), **options, **extra).cpu())
     assert torch.equal(*results) and results[0][0, -1] % 16 == 0 and streamer[-1] is None
     assert torch.equal(torch.cat([part.flatten() for part in streamer[:-1]]), results[0][0])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_shortlist_samples_what_the_whole_vocabulary_would(device):
+    """bf16 logits have many ties. Each setting meets the shortlist of the one before, and then its own."""
+    config, idle = GenerationConfig(do_sample=True), []
+    ids = torch.arange(8, device=device).view(4, 2)
+    for processors in [
+        [TopKLogitsWarper(50)],
+        [TopKLogitsWarper(5)],
+        [
+            RepetitionPenaltyLogitsProcessor(1.3),
+            TemperatureLogitsWarper(0.7),
+            TopKLogitsWarper(50),
+            TopPLogitsWarper(0.9),
+        ],
+        [TopPLogitsWarper(0.5), TopKLogitsWarper(40), MinPLogitsWarper(0.2)],
+    ]:
+        processors = LogitsProcessorList(processors)
+        for seed in range(20):
+            torch.manual_seed(seed)
+            logits = 2 * torch.randn(4, 3000, device=device).bfloat16()
+            choose = Choice(processors, config, logits, idle)
+            torch.manual_seed(seed)
+            want = torch.multinomial(processors(ids, logits.float()).softmax(-1), 1)
+            torch.manual_seed(seed)
+            assert torch.equal(choose(ids, logits), want)
+            choose.close()
+            assert idle[0].length < 200
+
+
+def test_sampling_from_nan_is_an_error():
+    logits = torch.zeros(1, 300).index_fill(1, torch.tensor([200]), torch.nan)
+    choose = Choice(LogitsProcessorList([TopKLogitsWarper(5)]), GenerationConfig(do_sample=True), logits, [])
+    with pytest.raises(RuntimeError, match="nan"):
+        choose(None, logits)
 
 
 @pytest.mark.parametrize("end", [None, list(range(0, 256, 8))], ids=["length", "end token"])

@@ -1,4 +1,4 @@
-"""Attention for one new token over a static cache."""
+"""Attention for one new token over a static cache, and the pieces of it that a prompt needs too."""
 
 from collections.abc import Callable
 
@@ -36,22 +36,30 @@ def attend_in_torch(
     and sine [B, 2, D], and `norms` the gains of q and of k with their epsilon.
     """
     batch, heads, capacity, width = keys.shape
-    q, k, v = qkv.view(batch, -1, width).tensor_split([-2 * heads, -heads], 1)
-    if norms is not None:
-        q, k = rms_norm(q, norms[0], norms[2]), rms_norm(k, norms[1], norms[2])
-    q, k = (
-        x * rope[:, :1] + torch.cat([-x[..., width // 2 :], x[..., : width // 2]], -1) * rope[:, 1:] for x in (q, k)
-    )
+    q, k, v = split_heads(qkv, heads, rope, norms)
     keys.index_copy_(2, length[None], k[:, :, None])
     values.index_copy_(2, length[None], v[:, :, None])
 
     live = int(length) + 1 if length.is_cpu else capacity  # on a GPU, asking would stall the host
     age = length - torch.arange(live, device=length.device)
     visible = mask[:, None, None, :live] & (age >= 0) & (age < (window or capacity))
-    q = q.view(batch, heads, -1, width)  # the query heads of a group pass as its positions
+    q = q.reshape(batch, heads, -1, width)  # the query heads of a group pass as its positions
     return F.scaled_dot_product_attention(q, keys[:, :, :live], values[:, :, :live], visible, scale=scaling).reshape(
         batch, -1
     )
+
+
+def split_heads(
+    qkv: Tensor, heads: int, rope: Tensor, norms: tuple[Tensor, Tensor, float] | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as [..., their heads, D], after the norms and RoPE, whose cosine and sine are [..., 2, D]."""
+    qk, v = qkv.unflatten(-1, (-1, rope.shape[-1])).tensor_split([-heads], -2)
+    if norms is not None:
+        q, k = qk.tensor_split([-heads], -2)
+        qk = torch.cat([rms_norm(q, norms[0], norms[2]), rms_norm(k, norms[1], norms[2])], -2)
+    (cos, sin), (first, second) = rope.chunk(2, -2), qk.chunk(2, -1)
+    q, k = (qk * cos + torch.cat([-second, first], -1) * sin).tensor_split([-heads], -2)
+    return q, k, v
 
 
 def rms_norm(x: Tensor, gains: Tensor, epsilon: float) -> Tensor:

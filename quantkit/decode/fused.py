@@ -1,11 +1,13 @@
-"""The step of a Llama-like model in five kernels a block."""
+"""A Llama-like model with its layers grouped: a step in five kernels a block, and a prompt in few calls."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import Cache
 
 from quantkit.decode import attention
 from quantkit.decode.projection import Projection
@@ -17,28 +19,26 @@ from quantkit.nn.engine import has_kernels
 class FusedStep(Step):
     def __init__(self, model: Any, batch: int, capacity: int, parts: "FusedModel") -> None:
         super().__init__(model, batch, capacity)
-        self.parts, self.query_heads = parts, model.config.num_attention_heads
+        self.parts = parts
         self.rope: Tensor | None = None  # [B, capacity, 2, D], by place in the cache
 
     def seek(self, positions: Tensor) -> None:
         super().seek(positions)
         if self.parts.anatomy.fixed_rope:
-            table = self._rope(
+            table = self.parts.rope(
                 self.positions + torch.arange(-self.length, self.capacity - self.length, device=positions.device)
             )
             self.rope = table if self.rope is None else self.rope.copy_(table)
 
     @functools.cached_property
     def _attend(self) -> Callable[..., Tensor]:
-        return attention.choose(self.layers[0].keys, self.query_heads)
-
-    def _rope(self, positions: Tensor) -> Tensor:
-        anatomy = self.parts.anatomy
-        return torch.stack(anatomy.rotary(anatomy.norm.gains, positions), 2)
+        return attention.choose(self.layers[0].keys, self.parts.anatomy.query_heads)
 
     def forward(self) -> Tensor:
         anatomy, attend = self.parts.anatomy, self._attend
-        rope = (self._rope(self.positions) if self.rope is None else self.rope.index_select(1, self.index[None]))[:, 0]
+        rope = (self.parts.rope(self.positions) if self.rope is None else self.rope.index_select(1, self.index[None]))[
+            :, 0
+        ]
         hidden = anatomy.embeddings(self.tokens[:, 0])
         for block, cache in zip(self.parts.blocks, self.layers, strict=True):
             settings = block.parts.qk_norms, block.parts.scaling, block.parts.window
@@ -70,6 +70,22 @@ class FusedModel:
         self.anatomy = anatomy
         self.blocks = [FusedBlock(block) for block in anatomy.blocks]
         self.head = Projection([anatomy.head], anatomy.norm)
+
+    def rope(self, positions: Tensor) -> Tensor:
+        """[B, T] -> [B, T, 2, D]."""
+        return torch.stack(self.anatomy.rotary(self.anatomy.norm.gains, positions), 2)
+
+    def prefill(self, tokens: Tensor, positions: Tensor, cache: Cache) -> Tensor:
+        """The logits after `tokens`, [B, T], each of which sees all before it. They go into the empty `cache`."""
+        hidden, rope = self.anatomy.embeddings(tokens.flatten()), self.rope(positions)
+        for index, block in enumerate(self.blocks):
+            qkv = block.qkv(hidden).unflatten(0, tokens.shape)
+            heads = attention.split_heads(qkv, self.anatomy.heads, rope, block.parts.qk_norms)
+            q, k, v = (x.transpose(1, 2) for x in heads)
+            cache.update(k, v, index)
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=block.parts.scaling, enable_gqa=True)
+            hidden = block.feed_forward(block.output(mixed.transpose(1, 2).reshape(len(hidden), -1), residual=hidden))
+        return self.logits(hidden.unflatten(0, tokens.shape)[:, -1].contiguous())
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.anatomy.head

@@ -1,7 +1,7 @@
 """`optimize`: transformers' `generate`, with its token-by-token loop replaced.
 
-transformers still reads the options, builds the logits processors and stopping criteria, and runs the prompt. So an
-option means what it always does, and one that the loop here cannot honour goes to transformers' own.
+transformers still reads the options and builds the logits processors and stopping criteria. So an option means what it
+always does, and one that the loop here cannot honour goes to transformers' own.
 """
 
 import functools
@@ -14,6 +14,7 @@ from transformers import DynamicCache, GenerationMixin
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from quantkit.decode.choice import Choice
 from quantkit.decode.sequence import Sequence
 from quantkit.decode.steps import Steps
 from quantkit.errors import QuantKitError
@@ -72,22 +73,15 @@ def _sample(
         return model._sample(input_ids, logits_processor, stopping_criteria, config, synced_gpus, streamer, **arguments)
 
     cache = arguments[name]
-    logits = model._prefill(input_ids, config, arguments).logits[:, -1]
+    logits = steps.prefill(input_ids, config, arguments, cache)
     sequence = Sequence(
         steps, make, cache, arguments.get("attention_mask"), arguments.get("position_ids"), len(input_ids)
     )
     pads = any(hasattr(criterion, "eos_token_id") for criterion in stopping_criteria)
     running = torch.ones(len(input_ids), dtype=torch.bool, device=input_ids.device)
-    wanted = config.return_dict_in_generate
-    all_logits, all_scores = (
-        () if wanted and asked else None for asked in (config.output_logits, config.output_scores)
-    )
-    beside = _SideStream(input_ids.device)
+    choose, beside = Choice(logits_processor, config, logits, steps.shortlists), _SideStream(input_ids.device)
     while True:
-        logits = logits.to(torch.float32, copy=True)
-        scores = logits_processor(input_ids, logits)
-        all_logits, all_scores = _extend(all_logits, logits), _extend(all_scores, scores)
-        tokens = torch.multinomial(scores.softmax(-1), 1) if config.do_sample else _argmax(scores)
+        tokens = choose(input_ids, logits)
         if pads:
             tokens = tokens.where(running[:, None], config._pad_token_tensor)
 
@@ -97,16 +91,19 @@ def _sample(
             logits = sequence.extend(tokens)
         with beside:
             input_ids = torch.cat([input_ids, tokens], 1)
-            running = running > stopping_criteria(input_ids, all_scores)
+            running = running > stopping_criteria(input_ids, choose.scores)
             if streamer is not None:
                 streamer.put(tokens[:, 0].cpu())
             if not running.cpu().any():
                 break
     input_ids = input_ids.clone()  # into the memory of the caller's stream
-    sequence.close(unused=ahead, keep=wanted or getattr(cache, "_is_user_defined", False))
+    choose.close()
+    sequence.close(unused=ahead, keep=config.return_dict_in_generate or getattr(cache, "_is_user_defined", False))
     if streamer is not None:
         streamer.end()
-    return GenerateDecoderOnlyOutput(input_ids, all_scores, all_logits, **{name: cache}) if wanted else input_ids
+    if config.return_dict_in_generate:
+        return GenerateDecoderOnlyOutput(input_ids, choose.scores, choose.logits, **{name: cache})
+    return input_ids
 
 
 def _cache_argument(arguments: dict[str, Any]) -> str | None:
@@ -116,18 +113,6 @@ def _cache_argument(arguments: dict[str, Any]) -> str | None:
         return None
     ordinary = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
     return others[0] if ordinary and arguments.get("use_cache") else None
-
-
-def _argmax(scores: Tensor) -> Tensor:
-    """[B, 1], in two rounds: torch gives a whole row to one of a GPU's processors."""
-    width = math.gcd(scores.shape[1], 256)
-    tops, places = scores.unflatten(1, (-1, width)).max(2)
-    best = tops.argmax(1, keepdim=True)
-    return places.gather(1, best).add_(best, alpha=width)
-
-
-def _extend(items: Any, item: Tensor) -> Any:
-    return None if items is None else (*items, item)
 
 
 class _SideStream(torch.cuda.StreamContext):

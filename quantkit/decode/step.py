@@ -1,6 +1,5 @@
 """One decoding step over a static cache, replayed as a CUDA graph."""
 
-import warnings
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -8,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers import Cache
 from transformers.cache_utils import StaticLayer
+
+from quantkit.decode.graphs import Function, capture
 
 
 class Step(ABC):
@@ -25,7 +26,7 @@ class Step(ABC):
         self.index, self.positions = self._counters[0], self._counters[1:, None]
         self.layers: list[Any] = []
         self.start = self.length = 0
-        self._graph: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+        self._graph: Function | None = None
 
     @abstractmethod
     def forward(self) -> Tensor:
@@ -44,8 +45,7 @@ class Step(ABC):
             ours.keys[:, :, kept], ours.values[:, :, kept] = theirs.keys, theirs.values
         self.seek(positions)
         if fresh and self.tokens.is_cuda:
-            with torch.cuda.device(self.tokens.device):
-                self._capture()
+            self._graph = capture(self._advance, self.tokens.device)
             self.seek(positions)
 
     def unload(self, cache: Cache, length: int) -> None:
@@ -61,11 +61,7 @@ class Step(ABC):
         """The result is overwritten by the next call."""
         torch.add(tokens, 0, out=self.tokens)  # a kernel: `copy_` would take the GPU's slower road for transfers
         self.length += 1
-        if self._graph is None:
-            return self._advance()
-        graph, logits = self._graph
-        graph.replay()
-        return logits
+        return (self._graph or self._advance)()
 
     def _advance(self) -> Tensor:
         logits = self.forward()
@@ -74,32 +70,6 @@ class Step(ABC):
 
     def _pairs(self, cache: Cache) -> list[tuple[Any, Any]]:
         return [pair for pair in zip(self.layers, cache.layers, strict=True) if pair[1].is_initialized]
-
-    def _capture(self) -> None:
-        """A step in which the host reads from the GPU cannot be a graph, and stays eager."""
-        stream = torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            if self._runs_without_waiting():
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    self._graph = graph, self._advance()
-                finally:
-                    graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-
-    def _runs_without_waiting(self) -> bool:
-        """This run also compiles the kernels."""
-        mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                self.forward()
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-        return not any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 class GeneralStep(Step):

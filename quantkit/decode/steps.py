@@ -1,13 +1,16 @@
 """Which step can run a model, and keeping the fused one between calls."""
 
 import inspect
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
+from torch import Tensor
+from transformers import Cache, GenerationMixin
 
+from quantkit.decode.choice import Shortlist
 from quantkit.decode.fused import FusedModel, FusedStep
 from quantkit.decode.step import GeneralStep, Step
 from quantkit.hf.anatomy import dissect
@@ -23,6 +26,7 @@ class Steps:
         self._fingerprint: object = None
         self._fused: FusedModel | None = None
         self._idle: list[Step] = []  # a step in use is not here, so two threads never share one
+        self.shortlists: list[Shortlist] = []  # likewise
 
     def __reduce__(self) -> tuple[type, tuple[Any]]:
         """A copy of the model captures graphs of its own."""
@@ -30,23 +34,36 @@ class Steps:
 
     def maker(self, cache_argument: str) -> Maker | None:
         """None where only transformers' own loop would do what the user has set up."""
-        model = self.model
-        if model.training or torch.is_autocast_enabled(model.device.type) or any(map(_is_watched, model.modules())):
+        model, device, modules = self.model, self.model.device, [*self.model.modules()]
+        if model.training or torch.is_autocast_enabled(device.type) or any(map(_is_watched, modules)):
             return None
-        if any(
-            parameter.device != model.device or type(parameter.data) is not torch.Tensor
-            for parameter in model.parameters()
-        ):
+        if any(p.device != device or type(p.data) is not Tensor for p in _tensors(modules, "_parameters")):
             return None
-        if self._fingerprint != _fingerprint(model):
+        if self._fingerprint != _fingerprint(modules):
             self._idle, self._fused = [], None
             uniform = {p.dtype for p in model.parameters() if p.dim() == 1 and p.numel() > 1} == {model.dtype}
             if uniform and (anatomy := dissect(model)):
                 self._fused = FusedModel(anatomy)
-            self._fingerprint = _fingerprint(model)
+            self._fingerprint = _fingerprint(modules)
         if self._fused is not None:
             return partial(FusedStep, model, parts=self._fused)
         return partial(GeneralStep, model, cache_argument=cache_argument) if _can_be_a_graph(model) else None
+
+    def prefill(self, tokens: Tensor, config: Any, arguments: dict[str, Any], cache: Cache) -> Tensor:
+        """The logits after the prompt. transformers runs it unless it is new text in which no token is hidden."""
+        fused, mask, positions = self._fused, arguments.get("attention_mask"), arguments.get("position_ids")
+        if (
+            fused is None
+            or cache.get_seq_length()
+            or config.prefill_chunk_size is not None
+            or arguments.get("inputs_embeds") is not None
+            or any(tokens.shape[1] > (block.window or math.inf) for block in fused.anatomy.blocks)
+            or (mask is not None and (mask.shape != tokens.shape or not mask.all()))
+        ):
+            return self.model._prefill(tokens, config, arguments).logits[:, -1]
+        if positions is None:
+            positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
+        return fused.prefill(tokens, positions, cache)
 
     def take(self, make: Maker, batch: int, length: int) -> Step:
         """A step with room for more than `length` tokens."""
@@ -63,10 +80,15 @@ class Steps:
             self._idle = [step]
 
 
-def _fingerprint(model: Any) -> object:
+def _tensors(modules: list[Any], kind: str) -> list[Tensor]:
+    """Every call of `generate` looks at them all, and torch's own walks take milliseconds."""
+    return [tensor for module in modules for tensor in getattr(module, kind).values() if tensor is not None]
+
+
+def _fingerprint(modules: list[Any]) -> object:
     """Changes when a module is swapped or a tensor moves, either of which leaves a graph stale."""
-    tensors = *model.parameters(), *model.buffers()
-    return [id(module) for module in model.modules()], [tensor.data_ptr() for tensor in tensors]
+    tensors = _tensors(modules, "_parameters") + _tensors(modules, "_buffers")
+    return [id(module) for module in modules], [tensor.data_ptr() for tensor in tensors]
 
 
 def _is_watched(module: torch.nn.Module) -> bool:

@@ -48,6 +48,8 @@ class Anatomy:
     embeddings: nn.Module
     rotary: nn.Module
     fixed_rope: bool  # a position's angles do not depend on the length so far
+    query_heads: int
+    heads: int  # of keys and values
     blocks: tuple[Block, ...]
     norm: Norm
     head: nn.Module
@@ -64,7 +66,8 @@ def dissect(model: Any) -> Anatomy | None:
     body = model.model
     blocks = tuple(_block(layer, family, model.config) for layer in body.layers)
     fixed_rope = body.rotary_emb.rope_type in ("default", "linear", "llama3", "yarn")
-    return Anatomy(body.embed_tokens, body.rotary_emb, fixed_rope, blocks, _norm(body.norm), model.lm_head)
+    heads = model.config.num_attention_heads, model.config.num_key_value_heads
+    return Anatomy(body.embed_tokens, body.rotary_emb, fixed_rope, *heads, blocks, _norm(body.norm), model.lm_head)
 
 
 def _block(layer: Any, family: Family, config: Any) -> Block:
