@@ -31,6 +31,9 @@ CASES = {
     "mixed": ("qwen2", {}, {"rules": MIXED, "skip": "1.mlp.up_proj", "head": "int8"}),
     "activations": ("llama", {}, {"rules": NARROW, "activations": "mxfp8"}),
     "experts": ("mixtral", {"num_local_experts": 3}, {"format": "int4", "group_size": 32}),
+    "experts by row": ("mixtral", {"hidden_size": 128, "intermediate_size": 64}, {"format": "int4"}),
+    "mxfp4 experts": ("mixtral", {"num_local_experts": 2}, {"rules": [{"layers": "experts", "format": "mxfp4"}]}),
+    "dense experts": ("mixtral", {"num_local_experts": 2}, {"skip": "experts"}),
 }
 every_case = pytest.mark.parametrize("case", CASES)
 
@@ -96,13 +99,6 @@ def test_experts_are_exported_under_their_original_names(checkpoint, tmp_path):
     assert {"lm_head", "model.layers.0.block_sparse_moe.gate"} <= set(config["ignore"])
 
 
-def test_experts_that_transformers_would_misread_come_with_a_warning(tiny_folder, quantized, tmp_path):
-    ours = quantized(tiny_folder("mixtral"), format="nvfp4")
-    with pytest.warns(UserWarning, match="transformers cannot load these experts"):
-        exported = export(ours, CT, tmp_path / "exported")
-    assert as_bytes(import_checkpoint(exported, tmp_path / "back").output) == as_bytes(ours)
-
-
 @pytest.mark.parametrize(
     ("family", "recipe"), [("gpt2", {"format": "nf4", "head": "int8"}), ("mixtral", {}), ("gpt_neox", {"head": "lut3"})]
 )
@@ -127,6 +123,10 @@ def test_a_dense_export_is_an_ordinary_model(tiny_folder, quantized, tmp_path, f
         ("llama", {"tie_word_embeddings": True}, {"head": "int8"}, "embed_tokens: .*without --head"),
         ("llama", {}, {"embeddings": "lut3"}, "embed_tokens: .*without --embeddings"),
         ("gpt2", {}, {}, "c_attn: .*--to dense"),
+        *(("mixtral", {}, {"format": name}, f"experts in {name}") for name in ("nvfp4", "lut3", "w8a8", "mxfp8")),
+        ("mixtral", {}, {"format": "int4", "zero_point": True}, "experts in int4 with zero points"),
+        ("mixtral", {}, {"format": "int8", "skip": "down_proj"}, r"0\.mlp\.experts\.down_proj: it is dense"),
+        ("mixtral", {}, {"format": "int8", "rules": [{"layers": "1.mlp", "format": "int4"}]}, "differs from other"),
     ],
 )
 def test_what_cannot_be_expressed_is_refused_by_name(tiny_folder, quantized, tmp_path, family, sizes, recipe, message):

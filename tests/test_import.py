@@ -115,7 +115,7 @@ def test_an_early_gptq_checkpoint_has_its_settings_apart_and_biases_of_zeros(for
     assert_same_logits(model, load(tmp_path / "twin"))
 
 
-UP = "model.layers.1.mlp.up_proj"
+UP, ACT = "model.layers.1.mlp.up_proj", "gpt_neox.layers.0.mlp.act.scales"
 
 
 @pytest.mark.parametrize(
@@ -131,6 +131,8 @@ UP = "model.layers.1.mlp.up_proj"
         ("auto-gptq 4", {"edit": lambda t: t[f"{UP}.scales"].fill_(torch.inf)}, f"{UP}.*NaN or infinite"),
         ("auto-gptq 4", {"edit": lambda t: t.update({f"{UP}.qzeros": torch.zeros(2, 6).int()})}, f"{UP}.*4-bit and 8"),
         ("auto-gptq 4", {"edit": lambda t: t.update({f"{UP}.bias": torch.ones(64)})}, f"{UP} has a bias"),
+        ("auto-gptq 4", {"config": {"rotation": "hadamard"}}, "rotates activations"),
+        ("autoawq", {"family": "gpt_neox", "edit": lambda t: t.update({ACT: torch.rand(64)})}, f"{ACT} scales activ"),
         ("auto-gptq 4 desc_act", {"family": "mixtral", "num_local_experts": 2}, "experts.*desc_act"),
     ],
 )

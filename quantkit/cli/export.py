@@ -17,8 +17,5 @@ def export(
     """Write a quantised model as a checkpoint that needs no quantkit."""
     from quantkit import exchange
 
-    notes: list[str] = []
-    written = exchange.export(
-        model, to, output, dtype=dtype, overwrite=overwrite, trust_remote_code=trust_remote_code, note=notes.append
-    )
-    print_rows([("Wrote", str(written)), *(("Note", note) for note in notes)])
+    written = exchange.export(model, to, output, dtype=dtype, overwrite=overwrite, trust_remote_code=trust_remote_code)
+    print_rows([("Wrote", str(written))])

@@ -12,15 +12,17 @@ from torch import Tensor
 
 from quantkit.checkpoint.manifest import Packed
 from quantkit.errors import QuantKitError
-from quantkit.exchange.foreign import Foreign, dtype_name, in_groups
+from quantkit.exchange.foreign import ROTATES, Foreign, dtype_name, in_groups
 from quantkit.exchange.matrices import Matrix
 from quantkit.formats import FORMATS, Format, QuantWeight, Shape, lut3
 from quantkit.formats.activations import MX_BLOCK
+from quantkit.formats.fp8 import Fp8
 from quantkit.formats.packing import pack_bits, pad
 
 METHOD = "compressed-tensors"
 VERSION = "0.21.0"  # whose schema is written
 WORDS = "pack-quantized"  # the one layout that hides the weight's width, and so stores its shape
+EXPERT_LAYOUTS = (WORDS, "float-quantized", "mxfp4-pack-quantized")  # those that transformers decodes experts from
 
 USUAL = {"symmetric": True, "dynamic": False}
 DEFINING = ("num_bits", "type", "strategy", "group_size", "block_structure", "sub_block_structure", "symmetric")
@@ -54,12 +56,48 @@ def tensors_of(matrix: Matrix) -> dict[str, Tensor]:
     return tensors
 
 
-def config_of(formats: Mapping[str, Format], dense: Collection[str]) -> dict[str, Any]:
-    """`formats` and `dense` hold each layer under every name that an engine may know it by."""
-    targets = defaultdict(set)
-    for name, format in formats.items():  # transformers finds the experts' scheme by a pattern that has this word
-        pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(name))
-        targets[format].add(f"re:{pattern}$" if ".experts." in name else name)
+def experts_format(experts: Mapping[str, Packed | None]) -> Format | None:
+    """The format whose scheme fits all these experts, of which None are dense.
+
+    transformers decodes every expert by one scheme, from its codes and scales alone. What that does not fit, it
+    misreads in silence or fails on, and a dense expert gets through only where the scheme is FP8's.
+    """
+    packed = {name: layer for name, layer in experts.items() if layer}
+    for name, layer in packed.items():
+        layout, weights = layer.format.scheme() or (None, {})
+        if layout not in EXPERT_LAYOUTS or not weights.get("symmetric", True):
+            what = layer.format.name + " with zero points" * (layout in EXPERT_LAYOUTS)
+            raise QuantKitError(
+                f"{name}: transformers cannot read experts in {what} from {METHOD}; "
+                "give them int4 or int8 without zero points, fp8 or mxfp4, or use --to dense"
+            )
+    # A scale for each row comes first, since it also fits a group that is as wide as the row.
+    formats = sorted((layer.format for layer in packed.values()), key=lambda f: bool(_tiling(f)[1]))
+    format = formats[0] if formats else Fp8(activations=None)
+    kind, group = _tiling(format)
+    for name in experts:
+        if name in packed:
+            fits = _tiling(packed[name].format) in ((kind, group), (kind, group or packed[name].shape[1]))
+        else:
+            fits = kind == _tiling(Fp8())[0]
+        if not fits:
+            fault = "differs from other experts" if name in packed else "is dense"
+            raise QuantKitError(
+                f"{name}: it {fault}, and transformers reads all experts in {METHOD} alike; "
+                "give them one format and group size, or use --to dense"
+            )
+    return format if experts else None
+
+
+def config_of(
+    formats: Mapping[str, Format], dense: Collection[str], experts: Collection[str], lead: Format | None
+) -> dict[str, Any]:
+    """The collections hold each layer under every name that an engine may know it by. `lead` is `experts_format`."""
+    targets: dict[Format, set[str]] = defaultdict(set)
+    if lead:  # transformers takes the experts' scheme from the first group that has a pattern with this word
+        targets[lead] = {_pattern(name) for name in experts if name in dense}  # `ignore` still comes before it
+    for name, format in formats.items():
+        targets[format].add(_pattern(name) if name in experts else name)
     groups = [
         {"targets": ["Linear"] if len(targets) == 1 else sorted(names)} | _scheme(f) for f, names in targets.items()
     ]
@@ -79,10 +117,15 @@ def needs_bfloat16(config: Mapping[str, Any]) -> bool:
     return any("scale_dtype" in group["weights"] for group in config["config_groups"].values())
 
 
-def transformers_reads_experts(formats: Collection[Format]) -> bool:
-    """Version 5.27 takes one scheme for all experts, and of their tensors only the codes and plain scales."""
-    schemes = [_scheme(format)["weights"] for format in formats]
-    return len(schemes) < 2 and all(weights["symmetric"] and "scale_dtype" not in weights for weights in schemes)
+def _pattern(expert: str) -> str:
+    """Matches this projection of every expert in its mixture."""
+    return "re:" + re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(expert)) + "$"
+
+
+def _tiling(format: Format) -> tuple[tuple[str, int], int | None]:
+    """The kind of code, and the width of a group."""
+    weights = _scheme(format)["weights"]
+    return (weights["type"], weights["num_bits"]), weights.get("group_size")
 
 
 def _scheme(format: Format) -> dict[str, Any]:
@@ -98,7 +141,7 @@ class CompressedTensors(Foreign):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         if config.get("transform_config"):
-            raise QuantKitError("this checkpoint rotates activations as it runs, which quantkit's layers do not")
+            raise QuantKitError(ROTATES)
         layout, sparsity = str(config.get("format")), config.get("sparsity_config") or {}
         if "marlin" in layout or sparsity.get("format", "dense") != "dense":
             raise QuantKitError("sparse layouts cannot be imported")

@@ -1,9 +1,7 @@
 """Write a checkpoint of quantkit's as one that needs no quantkit, a block at a time."""
 
 import functools
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +33,6 @@ def export(
     dtype: str | None = None,
     overwrite: bool = False,
     trust_remote_code: bool = False,
-    note: Callable[[str], None] = warnings.warn,
 ) -> Path:
     """`to` is "compressed-tensors", which loses nothing, or "dense", for weights of `dtype` (by default bfloat16)."""
     if (to := to.lower()) not in (compressed.METHOD, "dense"):
@@ -64,8 +61,6 @@ def export(
         writer.copy_companions(folder)
         files = [writer.shard(index, len(parts)) for index in range(len(parts))]
         writer.publish(files, exporter.config(config), exported_card(folder, name_of(model), to, manifest.recipe))
-    for text in exporter.notes:
-        note(text)
     return output
 
 
@@ -75,7 +70,6 @@ class _Exporter(ABC):
     def __init__(self, model: PreTrainedModel, manifest: Manifest, shards: Shards) -> None:
         self.model, self.manifest, self.shards = model, manifest, shards
         self.layers = find_layers(model)
-        self.notes: list[str] = []
 
     @abstractmethod
     def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -115,6 +109,9 @@ class _Dense(_Exporter):
 class _Compressed(_Exporter):
     def __init__(self, model: PreTrainedModel, manifest: Manifest, shards: Shards) -> None:
         super().__init__(model, manifest, shards)
+        experts = {name: keys for name in self.layers if (keys := self._each_expert(name))}
+        self.experts = {key.removesuffix(".weight") for keys in experts.values() for key in keys}
+        self.experts_format = compressed.experts_format({name: manifest.layers.get(name) for name in experts})
         tied = {twin.origin for twin in twins(self.layers, manifest.layers)}
         for name, packed in manifest.layers.items():
             with blame(name):
@@ -124,14 +121,16 @@ class _Compressed(_Exporter):
                 if isinstance(self.layers[name], Transposed):
                     raise QuantKitError(f"{compressed.METHOD} has no Conv1D layers; use --to dense")
                 compressed.check_expressible(packed)
-        experts = {packed.format for name, packed in manifest.layers.items() if isinstance(self.layers[name], Experts)}
-        if not compressed.transformers_reads_experts(experts):
-            self.notes.append(
-                "transformers cannot load these experts correctly; for it, use --to dense or --format int4"
-            )
         linear = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         self.formats = {name: packed.format for name, packed in manifest.layers.items() if name in linear}
         self.dense = linear - manifest.layers.keys()
+
+    def _each_expert(self, name: str) -> list[str]:
+        """The weights that the family's files cut this layer into, if it is a mixture's and they do."""
+        if not isinstance(self.layers[name], Experts):
+            return []
+        original = revert_weight_conversion(self.model, {name: self.model.get_parameter(name).data})
+        return [key for key, tensor in original.items() if tensor.dim() == 2 and key.endswith(".weight")]
 
     def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         matrices = self.take_matrices(tensors)
@@ -156,6 +155,6 @@ class _Compressed(_Exporter):
         return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in out.items()}
 
     def config(self, config: dict[str, Any]) -> dict[str, Any]:
-        stored = compressed.config_of(self.formats, self.dense)
+        stored = compressed.config_of(self.formats, self.dense, self.experts, self.experts_format)
         config = with_dtype(config, torch.bfloat16) if compressed.needs_bfloat16(stored) else config
         return config | {"quantization_config": stored}

@@ -12,6 +12,8 @@ from quantkit.errors import QuantKitError
 from quantkit.exchange.matrices import Matrix
 from quantkit.formats import QuantWeight
 
+ROTATES = "this checkpoint rotates activations as it runs, which quantkit's layers do not"
+
 
 class Foreign(ABC):
     """Reads one tool's layers, given its `quantization_config`. Each layer's tensors come by their last name."""

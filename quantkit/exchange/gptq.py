@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from quantkit.errors import QuantKitError
-from quantkit.exchange.foreign import Foreign, dtype_name, in_groups
+from quantkit.exchange.foreign import ROTATES, Foreign, dtype_name, in_groups
 from quantkit.exchange.matrices import Matrix
 from quantkit.formats import QuantWeight, get_format
 from quantkit.formats.packing import unpack_bits
@@ -62,6 +62,8 @@ class Gptq(Grouped):
         self.version = str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
         if self.version not in ("gptq", "gptq_v2") or config.get("is_marlin_format"):
             raise QuantKitError("only GPTQ's own layouts, gptq and gptq_v2, can be imported, and this is a kernel's")
+        if config.get("rotation"):
+            raise QuantKitError(ROTATES)
         if config.get("adapter"):
             raise QuantKitError("this GPTQ checkpoint comes with an adapter, which cannot be imported")
 

@@ -125,6 +125,9 @@ class _Source:
             raise QuantKitError(f"{CONFIG} says that the model is quantised, but no layer has a {reader.marker}")
         if unknown := self.traced.tracers.keys() & set(self.weights.extras):
             raise QuantKitError(f"{type(model).__name__} has no place for the quantised {min(unknown)}")
+        for key, scales in self.files.read(key for key in self.weights.extras if key.endswith(".scales")).items():
+            if (scales != 1).any():  # AWQ's, where an MLP has no gate that they could be folded into
+                raise QuantKitError(f"{key} scales activations as the model runs, which quantkit's layers do not")
         floats = [header for header in self.traced.headers.values() if header.is_floating_point()]
         self.dtype = max(floats, key=Tensor.numel).dtype if floats else torch.float32
 
