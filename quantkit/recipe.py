@@ -111,9 +111,9 @@ class Recipe:
 
         Another `format` does not inherit the options of the file's.
         """
-        with blame(path, OSError, yaml.YAMLError, RecursionError, QuantKitError):
+        with blame(path, OSError, yaml.YAMLError, RecursionError, ValueError):
             settings = _read_settings(path)
-            if isinstance(text := settings.get("calibration"), str) and (path.parent / text).is_file():
+            if isinstance(text := settings.get("calibration"), str) and text and (path.parent / text).exists():
                 settings["calibration"] = str(path.parent / text)
             recipe = cls.from_dict(settings)
         if str(overrides.get("format", recipe.format.name)).lower() != recipe.format.name:
@@ -211,7 +211,14 @@ def _read_settings(path: Path) -> dict[str, Any]:
     content = path.read_bytes()
     if content.removeprefix(BOM_UTF8).lstrip().startswith(b"{"):  # JSON may be indented with tabs, and YAML not
         content = content.replace(b"\t", b" ")
-    settings = yaml.load(content, _RecipeLoader)
+    try:
+        settings = yaml.load(content, _RecipeLoader)
+    except yaml.YAMLError:
+        before, space, _ = content.partition("\N{NO-BREAK SPACE}".encode())  # as copied from a web page, and invisible
+        if not space:
+            raise
+        line = before.count(b"\n") + 1
+        raise QuantKitError(f"line {line} has a no-break space; type an ordinary one") from None
     if not isinstance(settings, dict):
         raise QuantKitError("a recipe is a set of `key: value` lines, such as `format: lut3`")
     return settings

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -19,11 +20,15 @@ if TYPE_CHECKING:
 WIKITEXT = "wikitext2"
 ENCODING = "utf-8-sig"
 NOT_TEXT = "it is not UTF-8 text; save it as UTF-8, and unpack it if it is compressed"
+NOT_RECORD = "a record holds text, or a list of chat messages with a `role` and a `content` each"
 CHUNK = 2**16  # characters
 MAX_RECORD = 2**26  # characters in one line or cell
 TITLE_LINES = 20  # that may stand above a table's header
 DELIMITERS = "\x1f,;\t|"  # the first is in no text: it stands for none, in a table of one column
 MARGIN = 256  # tokens that are read past the last one wanted, since a cut can change the tokens just before it
+DECODER = json.JSONDecoder(parse_constant=lambda name: None)  # pandas' empty cells come as NaN, which is no text
+LIST_A_LINE = re.compile(r"\s*\[.*\][ \t]*\n\s*\[")  # JSON Lines of chats, which start as one list does
+SURROGATE = re.compile("[\ud800-\udfff]")  # half an emoji, which JSON can spell and no tokenizer takes
 
 # The fields that hold a record's text, in order of preference. Several together are a prompt and then its answer.
 TEXT_FIELDS = (
@@ -85,12 +90,12 @@ def _pieces(source: str, tokenizer: "PreTrainedTokenizerBase | None", split: str
             yield from (row["text"] or " \n" for row in _dataset("Salesforce/wikitext:wikitext-2-raw-v1", split))
         else:
             records = READERS[path.suffix.lower()](path) if path.is_file() else _dataset(source, split)
-            texts = (_render(record, tokenizer).replace("\r\n", "\n") for record in records)
+            texts = (SURROGATE.sub("\ufffd", _render(record, tokenizer)).replace("\r\n", "\n") for record in records)
             for index, text in enumerate(text for text in texts if text.strip()):
                 yield "\n\n" + text if index else text
     except UnicodeDecodeError:
         raise QuantKitError(NOT_TEXT) from None
-    except (OSError, csv.Error) as error:
+    except OSError as error:
         raise QuantKitError(str(error)) from error
 
 
@@ -98,7 +103,7 @@ def _plain(path: Path) -> Iterator[str]:
     with path.open(encoding=ENCODING) as file:
         while chunk := file.read(CHUNK):
             if "\0" in chunk:
-                raise QuantKitError(NOT_TEXT)
+                raise QuantKitError(f"it has a NUL byte, so {NOT_TEXT}")
             yield chunk
 
 
@@ -113,8 +118,8 @@ def _lines(path: Path) -> Iterator[str]:
 def _jsonl(path: Path) -> Iterator[Any]:
     for number, line in enumerate(_lines(path), 1):
         if line.strip():
-            with blame(f"line {number} is not JSON", json.JSONDecodeError, RecursionError):
-                record = json.loads(line)
+            with blame(f"line {number} is not JSON, and each line must be a whole record", ValueError, RecursionError):
+                record = DECODER.decode(line.rstrip())
             yield record
 
 
@@ -122,11 +127,11 @@ def _json(path: Path) -> Iterator[Any]:
     """One list of records, or JSON Lines under another name."""
     with path.open(encoding=ENCODING) as file:
         text = file.read(MAX_RECORD)
-    if text.lstrip().startswith("["):
+    if text.lstrip().startswith("[") and not LIST_A_LINE.match(text):
         if len(text) == MAX_RECORD:
             raise QuantKitError(f"a JSON list may have {MAX_RECORD:,} characters; save more as JSON Lines")
-        with blame("it is not JSON", json.JSONDecodeError, RecursionError):
-            records = json.loads(text)
+        with blame("it is not JSON", ValueError, RecursionError):
+            records = DECODER.decode(text)
         yield from records
     else:
         yield from _jsonl(path)
@@ -138,13 +143,17 @@ def _csv(path: Path) -> Iterator[Any]:
     head = list(itertools.islice(lines, TITLE_LINES))
     start, delimiter = _find_header(head)
     rows = csv.reader(itertools.chain(head[start:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
-    names = next(rows, [])
-    for row in rows:
-        if any(cell.strip() for cell in row[len(names) :]):
-            raise QuantKitError(
-                f"line {start + rows.line_num} has more cells than the header; quote text that has commas"
-            )
-        yield dict(itertools.zip_longest(names, row[: len(names)]))
+    try:
+        names = next(rows, [])
+        for row in rows:
+            if any(cell.strip() for cell in row[len(names) :]):
+                raise QuantKitError(
+                    f"line {start + rows.line_num} has more cells than the header; quote text that has commas"
+                )
+            yield dict(itertools.zip_longest(names, row[: len(names)]))
+    except csv.Error as error:
+        advice = "put quotes around a whole cell, and double those within it"
+        raise QuantKitError(f"line {start + rows.line_num}: {error}; {advice}") from None
 
 
 def _find_header(lines: list[str]) -> tuple[int, str]:
@@ -196,8 +205,8 @@ def _render(record: Any, tokenizer: "PreTrainedTokenizerBase | None") -> str:
         return "" if record is None else str(record)
     if isinstance(record, Mapping):
         return _render(_content(record), tokenizer)
-    if not isinstance(record, list) or not all(isinstance(m, Mapping) and m.keys() & {"role", "from"} for m in record):
-        raise QuantKitError("a record holds text, or a list of chat messages with a `role` and a `content` each")
+    if not isinstance(record, list):
+        raise QuantKitError(NOT_RECORD)
     messages = [_message(message) for message in record]
     if not messages or tokenizer is None or not tokenizer.chat_template:
         return "\n\n".join(message["content"] for message in messages)
@@ -211,16 +220,21 @@ def _content(record: Mapping[Any, Any]) -> Any:
     if not (candidates := _text_fields(fields)) and fields:
         raise QuantKitError(f"found no text among the fields {', '.join(fields)[:200]}; name one `text` or `messages`")
     for names in candidates:
-        *prompt, answer = values = [fields[name] for name in names]
+        *prompt, answer = values = [str(v) if isinstance(v := fields[name], int | float) else v for name in names]
         if not any(values):
             continue
         if not prompt:
             return answer
-        if all(isinstance(value, list) for value in values):
-            return [message for value in values for message in value]
-        turns = {"user": "\n\n".join(str(part) for part in prompt if part), "assistant": answer}
-        return [{"role": role, "content": text} for role, text in turns.items() if text]
+        question = prompt[0] if len(prompt) == 1 else "\n\n".join(str(part) for part in prompt if part)
+        return [*_turns("user", question), *_turns("assistant", answer)]
     return None
+
+
+def _turns(role: str, value: Any) -> list[Any]:
+    """A prompt or an answer, which may be messages already."""
+    if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
+        return value
+    return [{"role": role, "content": value}] if value else []
 
 
 def _text_fields(keys: Collection[str]) -> list[tuple[str, ...]]:
@@ -231,8 +245,11 @@ def _key(name: object) -> str:
     return str(name).strip().lower()
 
 
-def _message(message: Mapping[str, Any]) -> dict[str, str]:
-    role, content = str(message.get("role") or message.get("from")), message.get("content") or message.get("value")
+def _message(message: Any) -> dict[str, str]:
+    fields = {_key(key): value for key, value in message.items()} if isinstance(message, Mapping) else {}
+    if not (fields.keys() & {"role", "from"} and fields.keys() & {"content", "value", "tool_calls", "function_call"}):
+        raise QuantKitError(NOT_RECORD + (f", but a message has only {', '.join(fields)[:200]}" if fields else ""))
+    role, content = _key(fields.get("role") or fields.get("from")), fields.get("content") or fields.get("value")
     if isinstance(content, list):  # typed parts, of which some may be images
         content = "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
     return {"role": ROLES.get(role, role), "content": str(content or "")}

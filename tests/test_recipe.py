@@ -106,13 +106,21 @@ def test_a_file_means_the_same_however_it_was_saved(tmp_path, content):
         ("format: !!python/object/apply:os.getcwd []", "constructor"),
         ("a: &a [1]\nskip: [*a, *a]", "alias"),
         ("#" * 2**21, "at most"),
+        ("seed: 2024-13-45", "month"),
+        ("seed: 1\nformat:\N{NO-BREAK SPACE}int4\neffort: fast", "line 2 has a no-break space"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
-    (path := tmp_path / "recipe.yaml").write_text(content)
+    (path := tmp_path / "recipe.yaml").write_text(content, encoding="utf-8")
     with pytest.raises(QuantKitError, match=f"recipe.yaml: .*{message}"):
         Recipe.from_file(path)
+
+
+def test_a_folder_of_text_beside_the_recipe_is_not_taken_for_a_name_on_the_hub(tmp_path):
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "recipe.yaml").write_text("calibration: corpus")
+    assert Recipe.from_file(tmp_path / "recipe.yaml").calibration == str(tmp_path / "corpus")
 
 
 def test_options_override_a_file_and_its_paths_are_relative_to_it(tmp_path):

@@ -74,10 +74,25 @@ def test_parquet_and_data_sets(tokenizer, tmp_path):
         {"instruction": "Hi", "input": "", "output": "Hello"},
         {"prompt": "Hi", "completion": "Hello"},
         {"prompt": CHAT[:1], "completion": CHAT[1:]},
+        {"prompt": CHAT[:1], "completion": "Hello"},
+        {"instruction": "Hi", "input": float("nan"), "output": "Hello"},
+        {"Messages": [{"From": "Human", "Value": "Hi"}, {"role": "Assistant", "Content": "Hello"}]},
     ],
 )
 def test_chats_go_through_the_template(read, record):
     assert read("chat.jsonl", json.dumps(record)) == "<s>user: Hi</s><s>assistant: Hello</s>"
+
+
+@pytest.mark.parametrize(
+    ("name", "records", "text"),
+    [
+        ("a.json", [CHAT[:1], CHAT[1:]], "<s>user: Hi</s>\n\n<s>assistant: Hello</s>"),
+        ("a.jsonl", [{"question": "1 - 1?", "answer": 0}], "<s>user: 1 - 1?</s><s>assistant: 0</s>"),
+        ("a.jsonl", [{"text": "cut \ud83d short"}], "cut \ufffd short"),
+    ],
+)
+def test_odd_records_keep_their_text(read, name, records, text):
+    assert read(name, "\n".join(map(json.dumps, records))) == text
 
 
 @pytest.mark.parametrize(("name", "line"), [("a.txt", b"some words\n"), ("a.jsonl", b'{"text": "some words"}\n')])
@@ -97,6 +112,8 @@ def test_a_file_is_read_only_as_far_as_needed(read, name, line):
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", '{"tweet": "a"}', "no text among the fields tweet"),
         ("a.jsonl", '{"text": [1, 2]}', "chat messages"),
+        ("a.jsonl", '[{"role": "user", "text": "Hi"}]', "a message has only role, text"),
+        ("a.tsv", 'text\tid\n"Hi," he said\t1', "line 2: .*double"),
         ("a.csv", "id,text\n1,one, two", "line 2 has more cells"),
         ("a.csv", 'text\n"never closed', "end of data"),
         ("a.parquet", "words", "not Parquet"),
