@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from quantkit import pipeline
 from quantkit.checkpoint.hub import locate, name_of
-from quantkit.checkpoint.shards import Shards, weight_files
+from quantkit.checkpoint.shards import CONFIG, Shards, weight_files
 from quantkit.checkpoint.writer import check_output
 from quantkit.decode import optimize
+from quantkit.errors import QuantKitError
 from quantkit.evaluate.quality import cut_windows, score
 from quantkit.evaluate.speed import measure
 from quantkit.hf import load
@@ -51,6 +52,8 @@ def compare(
     with TemporaryDirectory(prefix="quantkit-") as scratch:
         outputs = {name: (keep or Path(scratch)) / f"{name_of(model)}-{name}" for name in recipes}
         for name, recipe in recipes.items():
+            if (outputs[name] / CONFIG).exists():  # check_output would advise an option that compare lacks
+                raise QuantKitError(f"{outputs[name]} exists; remove it, or choose another output")
             check_output(outputs[name], False, locate(model, weights=False))
             pipeline.check_recipe(model, recipe, trust_remote_code)
         tokenizer = load.load_tokenizer(model, trust_remote_code)

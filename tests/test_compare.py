@@ -29,6 +29,7 @@ def test_each_row_is_what_the_other_commands_say_of_that_checkpoint(capsys, tiny
     assert scored["reference_perplexity"] == rows["original"]["perplexity"]
     assert json.loads(run(capsys, "inspect", kept, "--json")[1])["bytes"] == rows["lut3"]["bytes"]
     assert "<svg" in (tmp_path / "kl.svg").read_text()
+    assert "llama-lut3 exists; remove it" in run(capsys, "compare", tiny_folder(), *formats, *scoring, *options)[0]
 
 
 def test_the_table_has_a_row_a_format_and_nothing_is_left_behind(capsys, tiny_folder, scoring, tmp_path, monkeypatch):

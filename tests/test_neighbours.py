@@ -136,3 +136,5 @@ def test_serve_answers_on_localhost(folder, tokenizer, tmp_path):
 def test_serve_names_a_missing_model(tmp_path):
     with pytest.raises(SystemExit, match=r"not a model folder|pip install"):
         main(["serve", str(tmp_path)])
+    with pytest.raises(SystemExit, match="name the model first"):
+        main(["serve", "--device", "cpu", str(tmp_path)])

@@ -1,3 +1,4 @@
+import importlib
 import runpy
 import sys
 from typing import Annotated
@@ -5,7 +6,9 @@ from typing import Annotated
 from typer import Context, Option
 
 from quantkit.cli.common import Model, TrustRemoteCode
-from quantkit.errors import QuantKitError
+from quantkit.errors import QuantKitError, blame
+
+INSTALL = "serving needs a few more packages: pip install 'transformers[serving]' requests"
 
 
 def serve(
@@ -21,8 +24,12 @@ def serve(
     from quantkit.checkpoint.contents import read_contents
     from quantkit.checkpoint.hub import locate
 
+    if model.startswith("-"):  # an option that is not known here, and so is taken for an argument
+        raise QuantKitError(f"name the model first: quantkit serve MODEL {model} ...")
     if not is_serve_available():
-        raise QuantKitError("serving needs a few more packages: pip install 'transformers[serving]'")
+        raise QuantKitError(INSTALL)
+    with blame(INSTALL, ModuleNotFoundError):  # version 5.17 imports requests, and does not depend on it
+        importlib.import_module("transformers.cli.transformers")
     read_contents(locate(model))  # names a fault in one line, which the server does not
     options = ["--host", host, "--port", str(port), *["--trust-remote-code"] * trust_remote_code, *context.args]
     sys.argv = ["transformers", "serve", *options, "--", model]
