@@ -2,6 +2,8 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,8 +11,9 @@ import torch.nn.functional as F
 from test_formats import VARIANTS, gaussian
 from transformers import AutoModelForCausalLM
 
-from quantkit.cpu import CpuEngine, launch
+from quantkit.cpu import CpuEngine, head, launch
 from quantkit.cpu.decoders import decoder_for
+from quantkit.cpu.inputs import Widen
 from quantkit.cpu.loops import Multiply
 from quantkit.cpu.targets import Avx2, Avx512, Neon, host
 from quantkit.formats import QuantWeight, get_format
@@ -82,17 +85,61 @@ def test_narrow_outputs_are_the_wide_ones_rounded(dtype):
     assert torch.equal(engine.dense(packed, dtype), weight.dequantize().to(dtype))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-def test_a_long_prompt_goes_through_several_panels(dtype, monkeypatch):
+def assert_rounded(got, want):
+    """Within the rounding of the result and of each weight to the result's type."""
+    assert got.shape == want.shape
+    slack = max(torch.finfo(got.dtype).eps, 1e-6)
+    torch.testing.assert_close(got.double(), want, rtol=slack, atol=2 * slack * want.square().mean().sqrt().item())
+
+
+@every_target
+@every_format
+def test_one_token_meets_every_scale(format, target):
+    weight = format.quantize(gaussian(20, 272) * torch.logspace(-1, 1, 272))
+    engine, packed = prepared(replace(weight, format=replace(format, activations=None)), target)
+    x = gaussian(1, 272, seed=1)
+    assert_rounded(engine.linear(x, packed, None), x.double() @ weight.dequantize().double().T)
+
+
+@every_target
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float64], ids=str)
+def test_a_long_prompt_goes_through_several_panels(dtype, target, monkeypatch):
     monkeypatch.setattr("quantkit.cpu.engine.PANEL", 16 * 128 * 3)
-    weight, bias = get_format("int4").quantize(gaussian(200, 128)), gaussian(200).to(dtype)
-    engine, packed = prepared(weight)
-    x = gaussian(2, 50, 128).to(dtype)
-    torch.testing.assert_close(engine.linear(x, packed, bias), F.linear(x, weight.dequantize().to(dtype), bias))
+    for n, k, tokens in [(200, 128, 50), (37, 101, 5), (16, 32, 151)]:
+        weight, bias = get_format("lut3").quantize(gaussian(n, k)), gaussian(n).to(dtype)
+        engine, packed = prepared(weight, target)
+        x = gaussian(tokens, 2, k, seed=1).to(dtype).transpose(0, 1)
+        got = engine.linear(x, packed, bias)
+        assert got.dtype == dtype
+        assert_rounded(got, F.linear(x.double(), weight.dequantize().double(), bias.double()))
 
 
-def test_threads_change_no_bit():
-    layer, x = QuantLinear.from_linear(torch.nn.Linear(512, 1000), "int4"), gaussian(3, 512)
+@every_target
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_fused_call_equals_its_steps(dtype, target):
+    weight = get_format("lut3").quantize(gaussian(64, 96) / 10)
+    engine, packed = prepared(weight, target)
+    x, gains, bias, residual = (gaussian(*s, seed=len(s)).to(dtype) for s in [(3, 96), (96,), (64,), (3, 64)])
+    linear = partial(F.linear, weight=weight.dequantize().double(), bias=bias.double())
+    gate, up = linear(F.rms_norm(x.double(), [96], gains.double(), 0.5)).chunk(2, 1)
+    assert_rounded(engine.fused(x, packed, bias, (gains, 0.5), True, None), F.silu(gate) * up)
+    want = linear(x.double()) + residual
+    assert engine.fused(x, packed, bias, None, False, residual) is residual
+    assert_rounded(residual, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
+def test_a_dense_head_is_right_or_left_to_torch(dtype):
+    x, gains, weight = (gaussian(*shape, seed=shape[0]).to(dtype) for shape in [(1, 96), (96,), (1031, 96)])
+    want = F.rms_norm(x.double(), [96], gains.double(), 0.5) @ weight.double().T
+    assert_rounded(head.normed_product(x, gains, 0.5, weight), want)
+    assert head.normed_product(x, gains, 0.5, weight[::2]) is None
+    assert head.normed_product(x.repeat(2, 1), gains, 0.5, weight) is None
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(3, torch.float32), (20, torch.bfloat16)], ids=str)
+def test_threads_change_no_bit(tokens, dtype):
+    layer, x = QuantLinear.from_linear(torch.nn.Linear(512, 1000), "int4"), gaussian(tokens, 512).to(dtype)
     before = torch.get_num_threads()
     try:
         torch.set_num_threads(1)
@@ -104,14 +151,16 @@ def test_threads_change_no_bit():
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("name", ["lut3", "nf4", "mxfp8"])
-def test_kernels_compile_for_arm(name):
+@pytest.mark.parametrize(("name", "dtype"), {"lut3": torch.float32, "nf4": HALVES[0], "mxfp8": HALVES[1]}.items())
+def test_kernels_compile_for_arm(name, dtype):
     engine, _ = prepared(get_format(name).quantize(gaussian(16, 64)))
     target = Neon("aarch64-unknown-linux-gnu", "generic", "+neon")
-    module, machine = launch.build(Multiply(target, engine.decoder, (*engine.layout.dtypes.items(),), HALVES[0], 1))
-    assembly = machine.emit_assembly(module)
-    assert "fmla" in assembly
-    assert "\tbl\t" not in assembly  # no call to a library routine
+    multiply = Multiply(target, engine.decoder, (*engine.layout.dtypes.items(),), dtype, 1)
+    for kernel in multiply, Widen(target, dtype, normed=True), head.Head(target, dtype):
+        module, machine = launch.build(kernel)
+        assembly = machine.emit_assembly(module)
+        assert "fmla" in assembly
+        assert "\tbl\t" not in assembly  # no call to a library routine
 
 
 def test_experts_match_their_dense_weights():

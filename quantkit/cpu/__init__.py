@@ -1,4 +1,4 @@
-"""CPU kernels: two loops and a small decoder a format, compiled on first use by llvmlite, Numba's LLVM back end."""
+"""CPU kernels: a few loops and a small decoder a format, compiled on first use by llvmlite, Numba's LLVM back end."""
 
 from quantkit.cpu.engine import CpuEngine, cpu_engine
 

@@ -1,5 +1,6 @@
-"""One decoder a format: its fields, and how 32 columns of them become float32 weights, equal to `dequantize`'s."""
+"""One decoder a format: its fields, and how 32 columns of them become float32 levels and scales."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from quantkit.formats.scaled import Scaled
 
 E8M0 = torch.float8_e8m0fnu
 
+Column = tuple[Value, Value]  # level and scale, whose product is `dequantize`'s. A shared scale is one object.
+
 
 @dataclass(frozen=True)
 class Decoder(ABC):
@@ -30,7 +33,7 @@ class Decoder(ABC):
     def bits(self) -> int: ...
 
     @abstractmethod
-    def decode(self, run: Run) -> Iterator[Value]: ...
+    def decode(self, run: Run) -> Iterator[Column]: ...
 
     def split(self, weight: QuantWeight) -> Fields:
         """Codes of a byte are loaded one by one, and narrower ones in words."""
@@ -48,10 +51,10 @@ class Lut3Decoder(Decoder):
 
     bits = lut3.BITS
 
-    def decode(self, run: Run) -> Iterator[Value]:
+    def decode(self, run: Run) -> Iterator[Column]:
         books, scales = run.floats("codebook", lut3.COLUMNS), run.floats("scale", lut3.BLOCK, E8M0)
         for code, book, scale in zip(run.codes(self.bits), books, scales, strict=True):
-            yield run.target.lookup_halves(book, code) * scale
+            yield run.target.lookup_halves(book, code), scale
 
     def split(self, weight: QuantWeight) -> Fields:
         return super().split(weight) | {"codebook": weight.params["codebook"].mT.flatten(0, 1)}
@@ -69,11 +72,11 @@ class IntegerDecoder(Decoder):
     def bits(self) -> int:
         return self.format.bits
 
-    def decode(self, run: Run) -> Iterator[Value]:
+    def decode(self, run: Run) -> Iterator[Column]:
         group = self.format.group_size
         zeros = run.floats("zero", group) if self.format.zero_point else [2.0 ** (self.bits - 1)] * RUN
         for code, zero, scale in zip(run.codes(self.bits), zeros, run.floats("scale", group), strict=True):
-            yield (widen(code, torch.uint8) - zero) * scale
+            yield widen(code, torch.uint8) - zero, scale
 
 
 class ScaledDecoder(Decoder):
@@ -85,13 +88,13 @@ class ScaledDecoder(Decoder):
     def bits(self) -> int:
         return self.format.element.bits
 
-    def decode(self, run: Run) -> Iterator[Value]:
+    def decode(self, run: Run) -> Iterator[Column]:
         element = self.format.element
         for code, scale in zip(run.codes(self.bits), self.scales(run), strict=True):
             if element is E4M3:
-                yield widen(code, torch.float8_e4m3fn) * scale
+                yield widen(code, torch.float8_e4m3fn), scale
             else:
-                yield run.target.lookup(code.constant(FLOATS, element.values), code) * scale
+                yield run.target.lookup(code.constant(FLOATS, element.values), code), scale
 
     def scales(self, run: Run) -> Iterator[Value]:
         return run.floats("scale", self.format.block, E8M0 if self.format.scale_type == torch.uint8 else None)
@@ -108,7 +111,8 @@ class Nvfp4Decoder(ScaledDecoder):
     """Each row keeps a copy of the matrix's scale."""
 
     def scales(self, run: Run) -> Iterator[Value]:
-        return map(Value.__truediv__, super().scales(run), run.floats("global_scale", None))
+        whole = next(run.floats("global_scale", None))
+        return map(functools.cache(lambda scale: scale / whole), super().scales(run))
 
     def split(self, weight: QuantWeight) -> Fields:
         return super().split(weight) | {"global_scale": weight.params["global_scale"].expand(weight.shape[0], 1)}

@@ -5,12 +5,12 @@ import functools
 import threading
 from array import array
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from llvmlite import binding, ir
 
-from quantkit.cpu.loops import Kernel
+from quantkit.cpu.targets import Target
 from quantkit.cpu.vectors import INT64, Value
 
 Launcher = Callable[[array, int], None]  # runs a kernel with these arguments on so many threads
@@ -20,8 +20,17 @@ _compiling = threading.Lock()
 _resident: list[Any] = []  # machine code lives as long as its execution engine
 
 
+class Kernel(Protocol):
+    """A hashable description of `void kernel(int64 *arguments)`."""
+
+    @property
+    def target(self) -> Target: ...
+
+    def emit(self, address: Value) -> None: ...
+
+
 def build(kernel: Kernel) -> tuple[binding.ModuleRef, binding.TargetMachine]:
-    """The optimised IR of `void kernel(int64 *arguments)`, and the machine that it is for."""
+    """The optimised IR, and the machine that it is for."""
     target = kernel.target
     source = ir.Module()
     source.triple = target.triple
@@ -29,7 +38,7 @@ def build(kernel: Kernel) -> tuple[binding.ModuleRef, binding.TargetMachine]:
     builder = ir.IRBuilder(function.append_basic_block())
     builder.branch(start := builder.append_basic_block())  # the entry block is left to variables
     builder.position_at_end(start)
-    kernel.emit(builder, Value(builder, function.args[0]))
+    kernel.emit(Value(builder, function.args[0]))
     builder.ret_void()
 
     binding.initialize_all_targets()

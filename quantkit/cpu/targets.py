@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from llvmlite import binding, ir
 
-from quantkit.cpu.vectors import FLOATS, INT32, LANES, Value, intrinsic, join, vector
+from quantkit.cpu.vectors import FLOATS, INT16, INT32, INTS, LANES, Value, intrinsic, join, vector
 
 HALF = LANES // 2
 SECOND_TABLE = [0] * HALF + [HALF] * HALF  # where each lane's table starts when a vector holds two
@@ -26,6 +27,11 @@ class Target(ABC):
         """Whether the fused loop beats torch's float32 matmul however many tokens there are."""
         return False
 
+    @functools.cached_property
+    def multiplies_pairs(self) -> bool:
+        """Whether `dot_pairs` is there, and is the fastest way to multiply bfloat16."""
+        return False
+
     @abstractmethod
     def lookup(self, table: Value, index: Value) -> Value:
         """`table[index]` in each lane."""
@@ -41,6 +47,10 @@ class Avx512(Target):
     @property
     def outruns_blas(self) -> bool:
         return self.cpu.startswith("znver")  # on Zen 5, torch's MKL reaches half the loop's speed
+
+    @functools.cached_property
+    def multiplies_pairs(self) -> bool:
+        return {"+avx512bf16", "+amx-bf16"} & set(self.features.split(",")) == {"+avx512bf16"}
 
     def lookup(self, table: Value, index: Value) -> Value:
         return intrinsic("llvm.x86.avx512.permvar.sf.512", FLOATS, table, index)
@@ -79,6 +89,27 @@ class Neon(Target):
         return found.view(table.ir.type)
 
 
+class _Bfloat(ir.Type):
+    """LLVM has this type, and llvmlite lacks it."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+PAIRS = vector(_Bfloat(), 2 * LANES)
+
+
+def to_pairs(even: Value, odd: Value) -> Value:
+    """Round two vectors to bfloat16, and put one of each in a lane's word. For AVX-512 BF16."""
+    halves = intrinsic("llvm.x86.avx512bf16.cvtne2ps2bf16.512", PAIRS, odd, even).view(vector(INT16, 2 * LANES))
+    return halves.shuffle([lane + half for lane in range(LANES) for half in (0, LANES)]).view(INTS)
+
+
+def dot_pairs(a: Value, b: Value, sums: Value) -> Value:
+    """Add both of each lane's products to its float32 sum. For AVX-512 BF16."""
+    return intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, sums, a.view(PAIRS), b.view(PAIRS))
+
+
 @functools.cache
 def host() -> Target | None:
     """This processor, or None if it has none of these instruction sets."""
@@ -90,4 +121,6 @@ def host() -> Target | None:
     features = binding.get_host_cpu_features()
     if not all(features.get(name) for name in ("avx2", "fma", "f16c")):
         return None
-    return (Avx512 if features.get("avx512f") else Avx2)(triple, binding.get_host_cpu_name(), features.flatten())
+    if features.get("avx512f") and torch.backends.cpu.get_cpu_capability() != "AVX2":  # as ATEN_CPU_CAPABILITY may say
+        return Avx512(triple, binding.get_host_cpu_name(), features.flatten())
+    return Avx2(triple, "haswell", "")

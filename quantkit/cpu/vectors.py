@@ -9,7 +9,9 @@ import torch
 from llvmlite import ir
 
 LANES = 16
-INT16, INT32, INT64, FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
+WRITABLE = (torch.float32, torch.bfloat16, torch.float16)  # the types that kernels read and write
 
 
 def vector(element: ir.Type, lanes: int = LANES) -> ir.VectorType:
@@ -71,6 +73,14 @@ class Value:
     def broadcast(self) -> "Value":
         return self.constant(vector(self.ir.type), 0).emit("insert_element", self.ir, INT32(0)).shuffle([0] * LANES)
 
+    def total(self) -> "Value":
+        """The sum of the lanes."""
+        values = self
+        while (count := values.ir.type.count) > 1:
+            low, high = values.split(count // 2)
+            values = low.emit("fadd", high.ir)
+        return values.view(FLOAT)
+
     def pointer(self, kind: ir.Type) -> "Value":
         return self.emit("inttoptr", kind.as_pointer())
 
@@ -79,6 +89,10 @@ class Value:
 
     def store(self, value: "Value") -> None:
         self.builder.store(value.ir, self.pointer(value.ir.type).ir, align=1)
+
+    def fetch_add(self, amount: "Value") -> "Value":
+        """Add to the word at this address, which other threads add to as well, and give what it was."""
+        return Value(self.builder, self.builder.atomic_rmw("add", self.pointer(INT64).ir, amount.ir, "monotonic"))
 
     def prefetch(self) -> None:
         """Ask for this address to be read into every cache. Any address is safe."""
@@ -102,7 +116,7 @@ class Variable:
 
 
 @contextmanager
-def loop(start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+def loop(start: Value, stop: Value, step: Value | int = 1) -> Iterator[Value]:
     """`for index in range(start, stop, step)`."""
     index = Variable(start)
     with repeat(start.builder) as leave_unless:
@@ -125,6 +139,20 @@ def repeat(builder: ir.IRBuilder) -> Iterator[Any]:
     yield leave_unless
     builder.branch(head)
     builder.position_at_end(end)
+
+
+@contextmanager
+def claim(counter: Value, share: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+    """`range(0, stop, step)` for all threads. They claim a `share` as they go, so a busy core holds nobody up."""
+    with repeat(counter.builder) as leave_unless:
+        first = counter.fetch_add(share)
+        leave_unless(first < stop)
+        with loop(first, (first + share).at_most(stop), step) as index:
+            yield index
+
+
+def read_words(address: Value, count: int) -> list[Value]:
+    return [(address + 8 * index).load(INT64) for index in range(count)]
 
 
 def intrinsic(name: str, result: ir.Type, *operands: Value) -> Value:
@@ -166,6 +194,10 @@ def widen(bits: Value, dtype: torch.dtype) -> Value:
             return exponent.like(1 << 22).where(exponent < 1, exponent).view(FLOATS)
         case _:  # an unsigned code
             return bits.emit("zext", INTS).emit("sitofp", FLOATS)
+
+
+def load_floats(address: Value, dtype: torch.dtype) -> Value:
+    return widen(address.load(vector(ir.IntType(8 * dtype.itemsize))), dtype)
 
 
 def narrow(values: Value, dtype: torch.dtype) -> Value:

@@ -89,8 +89,11 @@ class FusedModel:
 
     def logits(self, hidden: Tensor) -> Tensor:
         head = self.anatomy.head
-        if has_kernels(hidden.device) and type(head) is nn.Linear and head.bias is None:
-            from quantkit.kernels.head import normed_product
+        if (hidden.is_cpu or has_kernels(hidden.device)) and type(head) is nn.Linear and head.bias is None:
+            if hidden.is_cpu:
+                from quantkit.cpu.head import normed_product
+            else:
+                from quantkit.kernels.head import normed_product
 
             if (logits := normed_product(hidden, *self.anatomy.norm, head.weight)) is not None:
                 return logits
