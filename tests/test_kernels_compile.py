@@ -1,5 +1,6 @@
 """What can be checked without a GPU: the layout's round trip, the launch rules, and that every kernel compiles."""
 
+import random
 import re
 import subprocess
 
@@ -17,7 +18,7 @@ from quantkit.kernels.head import Head  # noqa: E402
 from quantkit.kernels.launch import Card  # noqa: E402
 from quantkit.kernels.narrow import Narrow  # noqa: E402
 from quantkit.kernels.scratch import COUNTERS  # noqa: E402
-from quantkit.kernels.tiling import choose_tiling, tilings  # noqa: E402
+from quantkit.kernels.tiling import CELL_TIMES, cover, plans, tilings  # noqa: E402
 from quantkit.kernels.tokens import RoundTokens  # noqa: E402
 
 AMPERE, ADA, HOPPER = CARDS = Card(80, 108, 163), Card(89, 128, 99), Card(90, 132, 227)
@@ -69,14 +70,16 @@ def test_the_fused_and_dense_kernels_compile(card, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens"),
-    [*((name, 16) for name in FORMATS), *(("lut3", n) for n in (32, 64, 96, 160, 256)), ("w8a8", 256)],
+    ("name", "tile"),
+    [*((name, (16, 4, 1)) for name in FORMATS), *(("lut3", tile) for tile in [*CELL_TIMES][1:]), ("w8a8", (256, 8, 1))],
+    ids=str,
 )
-def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tokens, tmp_path):
+def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tile, tmp_path):
     decoder = decoder_for(get_format(name), 4096, HOPPER)
-    plan = next(t.plan for t in tilings(decoder, "bf16", HOPPER, 256, 32, tokens) if t.plan.tokens == tokens)
+    plan = next(p for p in plans(decoder, "bf16", HOPPER, 32) if (p.tokens, p.strips, p.groups) == tile)
     code = instructions(plan, tmp_path)
-    assert len(re.findall(r"GMMA", code)) == 4 * code.count("WARPGROUP.ARRIVE") > 0  # or ptxas has serialised them
+    together = 4 * plan.tokens // plan.mma_tokens
+    assert code.count("GMMA") == together * code.count("WARPGROUP.ARRIVE") > 0  # or ptxas has serialised them
 
 
 @pytest.mark.parametrize(("half", "one_token", "barriers"), [("f16", True, 4), ("bf16", True, 2), ("bf16", False, 4)])
@@ -110,9 +113,26 @@ def test_every_tiling_fits_the_card(format):
         (131 * 8, 8192, 64),
     ]:
         decoder = decoder_for(format, columns, HOPPER)
-        for tiling in tilings(decoder, "bf16", HOPPER, strips, -(-columns // decoder.inputs), tokens):
-            assert min(tiling.plan.stages, tiling.plan.x_stages) >= 2
-            assert tiling.splits <= tiling.steps and tiling.cut * tiling.plan.warps <= COUNTERS
+        records = -(-columns // decoder.inputs)
+        for tiling in tilings(plans(decoder, "bf16", HOPPER, records), records, strips, tokens):
+            plan = tiling.plan
+            assert plan.weights_offset + plan.slots * plan.slot_bytes <= plan.barriers_offset
+            assert tiling.splits == 1 or (tiling.splits <= tiling.steps and tiling.pieces * plan.strips <= COUNTERS)
+
+
+def test_the_launches_cover_each_output_once():
+    decoder, draw, counts = decoder_for(get_format("int4"), 4096, HOPPER), random.Random(0), set()
+    for _ in range(200):
+        strips, tokens = draw.randint(1, 1200), draw.randint(9, 3000)
+        launches, stored = (
+            cover(decoder, "bf16", HOPPER, strips, 32, tokens),
+            torch.zeros(tokens, strips, dtype=torch.int8),
+        )
+        for plan, _, strip, token, columns, rows, _ in launches:
+            stored[token : token + rows * plan.tokens, strip : strip + columns * plan.strips] += 1
+        assert stored.min() == stored.max() == 1
+        counts.add(len(launches))
+    assert counts == {1, 2}
 
 
 @every_card
@@ -122,6 +142,8 @@ def test_one_token_fits_the_narrow_loop_at_the_widths_of_large_models(name, card
     assert Narrow(decoder, "bf16", card, 512, 28672 // decoder.inputs).max_tokens >= 1
 
 
-def test_one_to_300_tokens_need_a_handful_of_kernels():
-    decoder = decoder_for(get_format("lut3"), 4096, HOPPER)
-    assert len({choose_tiling(decoder, "bf16", HOPPER, 256, 32, tokens).plan for tokens in range(1, 301)}) <= 8
+@pytest.mark.parametrize(("strips", "records"), [(256, 32), (512, 64), (1792, 32), (256, 112), (96, 12)])
+def test_one_to_300_tokens_need_a_handful_of_kernels(strips, records):
+    decoder = decoder_for(get_format("lut3"), 128 * records, HOPPER)
+    covers = [cover(decoder, "bf16", HOPPER, strips, records, tokens) for tokens in range(9, 301)]
+    assert len({tiling.plan for launches in covers for tiling in launches}) <= 6

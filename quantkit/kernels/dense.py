@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from quantkit.kernels import ptx
 from quantkit.kernels.launch import Card, build
-from quantkit.kernels.layout import GAIN_BYTES, Decoder, load_gains, load_record
+from quantkit.kernels.layout import Decoder, load_gains, load_record
 
 
 @dataclass(frozen=True)
@@ -25,18 +25,18 @@ class Dense:
 
 
 @gluon.jit
-def dense(weight: gl.int64, out: gl.int64, records: gl.int32, plan: gl.constexpr) -> None:
+def dense(weight: gl.int64, out: gl.int64, records: gl.int32, strip_bytes: gl.int32, plan: gl.constexpr) -> None:
     """A program takes a strip, and its warps take turns at the records."""
     decoder: gl.constexpr = plan.decoder
     SIZE: gl.constexpr = 4 if plan.float32 else 2
     warp, lane = ptx.warp_and_lane()
     ptx.wait_for_previous_kernel(plan.card.overlaps)
     strip, pitch = gl.program_id(0).to(gl.int64), records * decoder.width * SIZE
-    weight += strip * (GAIN_BYTES + records * decoder.record_bytes)
+    weight += strip * strip_bytes
     out += (16 * strip + 2 * (lane >> 2)) * pitch + 2 * SIZE * (lane & 3)
-    gains = load_gains(decoder, weight, lane)
+    gains = load_gains(decoder, weight + records * decoder.record_bytes, lane)
     for record in range(warp, records, plan.warps):
-        words = load_record(decoder, "global", weight + GAIN_BYTES + record * decoder.record_bytes, lane)
+        words = load_record(decoder, "global", weight + record * decoder.record_bytes, lane)
         for cell in gl.static_range(decoder.cells):
             pairs = decoder.decode(decoder, words, cell, plan.half)
             for i in gl.static_range(16):

@@ -17,10 +17,10 @@ from quantkit.kernels.decoders import decoder_for
 from quantkit.kernels.dense import Dense
 from quantkit.kernels.launch import HALVES, Card, address, launch, load
 from quantkit.kernels.layout import CELL, STRIP
-from quantkit.kernels.narrow import NO_EXTRAS, Extras, Narrow
-from quantkit.kernels.tiling import Tiling, choose_tiling
+from quantkit.kernels.narrow import MAX_TOKENS, NO_EXTRAS, Extras, Narrow
+from quantkit.kernels.tiling import Tiling, cover
 from quantkit.kernels.tokens import RoundTokens
-from quantkit.kernels.wide import X_LAYOUT
+from quantkit.kernels.wide import BOX_LAYOUT, Wide
 
 MAX_PASSES = 4  # of the narrow loop, on a card without the wide one, before decoding the weight once is faster
 ROUTES_PER_EXPERT = 4  # likewise, above which reading an expert once a route loses
@@ -53,7 +53,8 @@ class CudaEngine:
             return self.unpack(packed).dequantize().to(dtype)
         out = packed.new_empty(self.rows, self.columns, dtype=dtype if dtype in HALVES else torch.float32)
         plan = Dense(self.decoder, HALVES.get(dtype, "f16"), self.card, float32=dtype not in HALVES)
-        launch(load(plan, self.device), self.strips, self.device, packed.data_ptr(), out.data_ptr(), self.records)
+        sizes = self.records, self.decoder.strip_bytes(self.records)
+        launch(load(plan, self.device), self.strips, self.device, packed.data_ptr(), out.data_ptr(), *sizes)
         return out[: self.shape[0], : self.shape[1]].to(dtype)
 
     def linear(self, x: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
@@ -76,7 +77,7 @@ class CudaEngine:
         residual: Tensor | None,
     ) -> Tensor | None:
         padded = (self.rows, self.columns) != self.shape or self.strips % (1 + gated)
-        if padded or self.format.activations or x.dtype not in HALVES:
+        if len(x) > MAX_TOKENS or padded or self.format.activations or x.dtype not in HALVES:
             return None
         steps = {"norm": norm is not None, "gated": gated, "residual": residual is not None}
         plan = self._narrow(x.dtype, self.strips // (1 + gated), **steps, one_token=len(x) == 1)
@@ -118,8 +119,8 @@ class CudaEngine:
         if tokens <= plan.max_tokens * (1 if self.card.has_wgmma else MAX_PASSES):
             return self._narrow_runner(plan, tokens)
         if self.card.has_wgmma:
-            tiling = choose_tiling(self.decoder, plan.half, self.card, self.strips, self.records, tokens)
-            return self._wide_runner(tiling, tokens)
+            tilings = cover(self.decoder, plan.half, self.card, self.strips, self.records, tokens)
+            return self._wide_runner(tilings, tokens)
         return None
 
     def _narrow_runner(self, plan: Narrow, tokens: int) -> Run:
@@ -134,17 +135,20 @@ class CudaEngine:
 
         return run
 
-    def _wide_runner(self, tiling: Tiling, tokens: int) -> Run:
-        kernel, device = load(tiling.plan, self.device), self.device
-        programs, floats = tiling.programs, tiling.scratch_floats
-        width, box = self.records * self.decoder.width, [tiling.plan.box_tokens, CELL]
-        sizes = tokens, self.strips, tiling.steps, tiling.whole, tiling.splits, tiling.pieces
+    def _wide_runner(self, tilings: tuple[Tiling, ...], tokens: int) -> Run:
+        device, width = self.device, self.records * self.decoder.width
+        sizes = tokens, self.strips, self.decoder.strip_bytes(self.records)
+        launches = [(t.plan, load(t.plan, device), t.programs, t.scratch_floats, t[1:]) for t in tilings]
+
+        def boxes(plan: Wide, matrix: Tensor, width: int) -> TensorDescriptor:
+            return TensorDescriptor(matrix, [tokens, width], [width, 1], [plan.box_tokens, CELL], BOX_LAYOUT)
 
         def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
-            source = TensorDescriptor(x, [tokens, width], [width, 1], box, X_LAYOUT)
-            parts = y.new_empty(floats, dtype=torch.float32) if floats else None
-            pointers = scales, packed.data_ptr(), bias, y.data_ptr()
-            launch(kernel, programs, device, source, *pointers, *sizes, address(parts), scratch.counters(device))
+            for plan, kernel, programs, floats, grid in launches:
+                maps = boxes(plan, x, width), boxes(plan, y, self.rows) if plan.stages_output else 0
+                parts = y.new_empty(floats, dtype=torch.float32) if floats else None
+                pointers, shared = (scales, packed.data_ptr(), bias, y.data_ptr()), scratch.counters(device)
+                launch(kernel, programs, device, *maps, *pointers, *sizes, *grid, address(parts), shared)
 
         return run
 

@@ -1,8 +1,8 @@
 """The layout that the kernels read: what a thread loads is what it feeds the tensor core.
 
-A *strip* is 16 rows, the height of one MMA. It is stored as a float32 gain for each row, which multiplies that row's
-sums, and then its *records*. A record holds one or two *cells* of 64 columns, as *fields* of 32-bit words: codes,
-scales, codebooks. Lane 4g + t of a warp owns rows 2g and 2g + 1, and of each eight columns 2t and 2t + 1.
+A *strip* is 16 rows, the height of one MMA. It is stored as its *records*, and then a float32 gain for each row,
+which multiplies that row's sums. A record holds one or two *cells* of 64 columns, as *fields* of 32-bit words:
+codes, scales, codebooks. Lane 4g + t of a warp owns rows 2g and 2g + 1, and of each eight columns 2t and 2t + 1.
 """
 
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ from quantkit.kernels import ptx
 from quantkit.kernels.ptx import Registers, Value
 
 STRIP, CELL = 16, 64
-GAIN_BYTES = gl.constexpr(4 * STRIP)
+LINE = 128  # bytes. Copies that begin and end within lines of the cache read memory up to 6% slower.
 
 
 class Field(NamedTuple):
@@ -88,12 +88,19 @@ class Decoder(ABC):
                 offset += 4 * words * 32 // field.lanes
         return tuple(loads)
 
+    @property
+    def starts_a_load(self) -> tuple[bool, ...]:
+        """For each of a lane's words."""
+        return tuple(word == 0 for load in self.loads for word in range(load.words))
+
     @cached_property
     def record_bytes(self) -> int:
         return sum(4 * field.words * 32 // field.lanes for field in self.fields)
 
     def strip_bytes(self, records: int) -> int:
-        return GAIN_BYTES.value + records * self.record_bytes
+        """Whole lines, where the padding is under 1%."""
+        size = records * self.record_bytes + 4 * STRIP
+        return size + -size % LINE if size > 100 * LINE else size
 
     def pack(self, weight: QuantWeight) -> Tensor:
         """int32 [strips, words]. Layers of one format and width can be concatenated."""
@@ -103,16 +110,18 @@ class Decoder(ABC):
             words = values.contiguous().flatten().view(torch.int32).view(*values.shape[:3], field.words)
             vectors += [vector.flatten(2) for vector in words.split(_vectors(field.words), 3)]
         gains = pad(gains[None], 1, STRIP).reshape(-1, STRIP).contiguous().view(torch.int32)
-        return torch.cat([gains, torch.cat(vectors, 2).flatten(1)], 1)
+        records = torch.cat(vectors, 2)
+        return pad(torch.cat([records.flatten(1), gains], 1), 1, self.strip_bytes(records.shape[1]) // 4)
 
     def unpack(self, packed: Tensor, shape: Shape) -> QuantWeight:
-        records = packed[:, STRIP:].unflatten(1, (-1, self.record_bytes // 4))
+        end = -(-shape[1] // self.inputs) * self.record_bytes // 4
+        records = packed[:, :end].unflatten(1, (-1, self.record_bytes // 4))
         vectors = (
             records.narrow(2, load.offset // 4, load.words * 32 // load.lanes).unflatten(2, (-1, load.words))
             for load in self.loads
         )
         fields = [torch.cat([next(vectors) for _ in _vectors(field.words)], 3) for field in self.fields]
-        return self.join(packed[:, :STRIP].flatten().view(torch.float32)[: shape[0]], fields, shape)
+        return self.join(packed[:, end : end + STRIP].flatten().view(torch.float32)[: shape[0]], fields, shape)
 
     def codes_to_lanes(self, codes: Tensor) -> Tensor:
         """[N, K] -> [strips, records, 32 lanes, 32 * cells], in the order in which `decode` returns them."""
@@ -146,6 +155,21 @@ class Decoder(ABC):
         return values[: shape[0], torch.arange(0, shape[1], group, device=values.device) // min(group, self.width)]
 
 
+class Steps:
+    """The sizes of a step: the records that a warp takes at a time."""
+
+    decoder: Decoder
+    unroll: Any  # their number
+
+    @property
+    def cells(self) -> int:
+        return self.unroll * self.decoder.cells
+
+    @property
+    def step_bytes(self) -> int:
+        return self.unroll * self.decoder.record_bytes
+
+
 def _vectors(words: int) -> list[int]:
     return [4] * (words // 4) + [size for size in (2, 1) if words & size]
 
@@ -160,6 +184,15 @@ def load_record(decoder: gl.constexpr, SPACE: gl.constexpr, address: Value, lane
 
 
 @gluon.jit
-def load_gains(decoder: gl.constexpr, strip_address: Value, lane: Value) -> Registers:
-    upper, lower = ptx.load("global.nc", strip_address + (lane >> 2) * 8, 2, gl.float32)
+def load_step(plan: gl.constexpr, address: Value, lane: Value) -> Registers:
+    """A lane's words of each record, from shared memory."""
+    records = ()
+    for record in gl.static_range(plan.unroll):
+        records += (load_record(plan.decoder, "shared", address + record * plan.decoder.record_bytes, lane),)
+    return records
+
+
+@gluon.jit
+def load_gains(decoder: gl.constexpr, end_of_records: Value, lane: Value) -> Registers:
+    upper, lower = ptx.load("global.nc", end_of_records + (lane >> 2) * 8, 2, gl.float32)
     return (1 / upper, 1 / lower) if decoder.gain_divides else (upper, lower)

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from quantkit.kernels import epilogue, one_token, prologue, ptx, ring
 from quantkit.kernels.decoders.exponents import ExponentDecoder
 from quantkit.kernels.launch import Card, build
-from quantkit.kernels.layout import GAIN_BYTES, Decoder, load_gains
+from quantkit.kernels.layout import LINE, Decoder, Steps, load_gains
 from quantkit.kernels.ptx import Registers, Value
 
 MAX_TOKENS, WARPS = 8, 16
@@ -41,7 +41,7 @@ NO_EXTRAS = Extras()
 
 
 @dataclass(frozen=True)
-class Narrow(ring.Steps):
+class Narrow(Steps):
     """A launch plan: `y = x @ weight.T + bias`, with any of a transformer block's neighbouring steps."""
 
     decoder: Decoder
@@ -55,12 +55,10 @@ class Narrow(ring.Steps):
     routes: int = 0  # experts that a token goes through; each (token, expert) then has programs of its own
     one_token: bool = False  # and never more, which allows a shortcut
 
-    reads_once = True  # so the weights need not push x, the cache and the code out of L2
-
     @cached_property
     def warps(self) -> int:
         """Half as many where their rings and partial sums would leave no room for x."""
-        needed = WARPS * (self.stages * self.slot_bytes + 2 * 512) + (1 + self.norm) * self.pitch + 256
+        needed = WARPS * (self.stages * self.step_bytes + 2 * 512) + (1 + self.norm) * self.pitch + 4096
         return WARPS if needed <= 1024 * min(KILOBYTES, self.card.kilobytes) else WARPS // 2
 
     @cached_property
@@ -77,10 +75,22 @@ class Narrow(ring.Steps):
         return self.one_token and self.norm and self.half == "bf16"
 
     @property
+    def decodes_quickly(self) -> bool:
+        """Against the time that reading takes, which under four bits a weight is short."""
+        return not self.decoder.is_slow and self.decoder.record_bytes >= 512 * self.decoder.cells
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a quick start counts for more than keeping memory busy."""
+        return self.strips * self.parts * self.strip_bytes < 4 * HEAD_START * self.programs
+
+    @property
     def unroll(self) -> int:
         """Records in a step."""
-        pays = self.decoder.is_slow or 2 * WARPS * self.decoder.record_bytes <= HEAD_START
-        return 2 if pays and self.records % 2 == 0 else 1
+        if self.decodes_quickly:  # then it must not leave warps idle in a strip's last round
+            fits = self.decoder.record_bytes < 1200 and self.card.kilobytes >= KILOBYTES
+            return 2 if fits and self.records % 8 == 0 else 1
+        return 2 - self.records % 2
 
     @property
     def steps(self) -> int:
@@ -88,23 +98,25 @@ class Narrow(ring.Steps):
 
     @property
     def stages(self) -> int:
-        """Shallow where what counts is a quick start, or decoding, more than keeping memory busy."""
-        is_short = self.strips * self.parts * self.records <= 8 * self.programs * WARPS
-        if is_short or self.decoder.is_slow:
-            return self._stages_for(HEAD_START)
-        return max(2, IN_FLIGHT // (WARPS * self.step_bytes))
+        return 1 if self.decoder.is_slow else max(2, self._stages_for(IN_FLIGHT))
 
     @property
-    def early_stages(self) -> int:
-        return max(1, min(self.stages - 1, self._stages_for(HEAD_START)))
+    def prefetched_bytes(self) -> int:
+        """Of each team's first strip, asked into L2 before anything is set up."""
+        if not self.card.overlaps or self.is_short or not self.decodes_quickly:
+            return 0
+        return min(self._stages_for(HEAD_START) * self.members, self.steps) * self.step_bytes
 
     def _stages_for(self, size: int) -> int:
         return max(1, round(size / (WARPS * self.step_bytes)))
 
     @cached_property
     def teams(self) -> int:
-        """Several hide each other's barriers and end together. More than four read memory in runs too short."""
-        wanted = min(4, math.ceil(self.strips / self.programs))
+        """Several hide each other's barriers and end together. More than four read memory in runs too short.
+
+        In a short layer some stay idle, and x then waits behind fewer weights.
+        """
+        wanted = min(4, math.ceil(self.strips / self.programs) * (1 + self.is_short))
         return next_power_of_2(max(wanted, math.ceil(self.warps / self.steps)))  # each warp needs a step
 
     @property
@@ -115,6 +127,14 @@ class Narrow(ring.Steps):
     @property
     def members(self) -> int:
         return self.warps // self.teams
+
+    @property
+    def copy_bytes(self) -> int:
+        return self.members * self.step_bytes
+
+    @property
+    def slot_bytes(self) -> int:
+        return -(-(self.copy_bytes + 16) // LINE) * LINE
 
     @property
     def parts(self) -> int:
@@ -142,7 +162,7 @@ class Narrow(ring.Steps):
     @property
     def rows_offset(self) -> int:
         """Shared memory holds two buffers of partial sums (so a strip needs one barrier), notes, the rings and x."""
-        return self.rings_offset + -(-self.warps * self.stages * self.slot_bytes // 128) * 128
+        return self.rings_offset + self.teams * self.stages * self.slot_bytes
 
     @property
     def rings_offset(self) -> int:
@@ -154,7 +174,7 @@ class Narrow(ring.Steps):
         needed = math.ceil((self.rows_offset + self.pitch) / 1024)
         return min(needed if self.routes else KILOBYTES, self.card.kilobytes)
 
-    @property
+    @cached_property
     def max_tokens(self) -> int:
         """x takes a row for each, and a norm's gains one more."""
         rows = (self.kilobytes * 1024 - self.rows_offset) // self.pitch - self.norm
@@ -170,13 +190,15 @@ def _strip_address(plan: gl.constexpr, weight: Value, strip: Value, part: Value)
 
 
 @gluon.jit
-def _request(plan: gl.constexpr, slot: Value, weight: Value, place: Registers, lane: Value) -> Registers:
-    """Ask for the step at `place`, a (strip, part, step), and return the warp's next one."""
+def _request(plan: gl.constexpr, slot: Value, weight: Value, place: Registers, lane: Value, when: Value) -> Registers:
+    """Ask for the team's steps from `place`, a (strip, part, step), and return the place after them."""
     strip, part, step = place
-    source = _strip_address(plan, weight, strip, part) + (GAIN_BYTES + step * plan.step_bytes)
-    ring.request(plan, slot, source, lane, strip < plan.strips)
+    source = _strip_address(plan, weight, strip, part) + step * plan.step_bytes
+    count = gl.minimum(plan.members, plan.steps - step) if plan.steps % plan.members else plan.members
+    if when & (strip < plan.strips):
+        ring.request(plan, slot, source, count * plan.step_bytes, lane)
     wraps = step + plan.members >= plan.steps
-    step = gl.where(wraps, step & (plan.members - 1), step + plan.members)
+    step = gl.where(wraps, 0, step + plan.members)
     if plan.gated:
         part ^= wraps.to(gl.int32)
         wraps &= part == 0
@@ -238,17 +260,19 @@ def narrow(
 
     first, memory = program + team * plan.programs, ptx.shared_memory(plan.kilobytes)
     notes, rows = memory + 2 * plan.partials_bytes, memory + plan.rows_offset
+    if plan.prefetched_bytes:
+        when = (member == 0) & (first < plan.strips) & ptx.one_lane()
+        ptx.prefetch_bytes(_strip_address(plan, weight, first, 0), plan.prefetched_bytes, when=when)
     if plan.norm:
         prologue.copy_row(plan, rows + tokens * plan.pitch, norm)
-    ends = ring.create(plan, memory + plan.rings_offset, warp, lane)
-    ahead = (first, 0 * first, member)
-    for stage in gl.static_range(plan.early_stages):  # weights do not depend on the kernel before
-        ahead = _request(plan, ends[0] + stage * plan.slot_bytes, weight, ahead, lane)
+    ends = ring.create(plan, memory + plan.rings_offset, team, member, lane)
+    ahead = (first, 0 * first, 0 * first)
+    ahead = _request(plan, ends[0], weight, ahead, lane, member == 0)  # weights do not depend on the kernel before
     ptx.wait_for_previous_kernel(plan.card.overlaps)
     for token in range(1 if plan.one_token else tokens):
         prologue.copy_row(plan, rows + token * plan.pitch, x + token * plan.row_bytes)
-    for stage in gl.static_range(plan.early_stages, plan.stages):
-        ahead = _request(plan, ends[0] + stage * plan.slot_bytes, weight, ahead, lane)
+    for stage in gl.static_range(1, plan.stages):
+        ahead = _request(plan, ends[0] + stage * plan.slot_bytes, weight, ahead, lane, member == 0)
     ptx.wait_for_copies()
     if plan.norm and not plan.defers_norm:
         prologue.normalise(plan, rows, rows + tokens * plan.pitch, memory, tokens, epsilon)
@@ -273,20 +297,23 @@ def narrow(
             before = [ptx.load("global", out + i * Y_BYTES, 1, when=token + i < tokens)[0] for i in (0, 1)]
         results = ()
         for part in gl.static_range(plan.parts):
-            gains = load_gains(plan.decoder, _strip_address(plan, weight, strip, part), lane)
+            gains = load_gains(
+                plan.decoder, _strip_address(plan, weight, strip, part) + plan.steps * plan.step_bytes, lane
+            )
             shift = epilogue.load_bias(bias, strip + part * plan.strips, lane)
             sums = ptx.zeros(4, plan.decoder.operand)
-            for step in range(member, plan.steps, plan.members):
-                records = ring.take(plan, slot, phase, lane)
+            for start in range(0, plan.steps, plan.members):
+                records = ring.take(plan, slot, phase, member, lane)
                 if plan.defers_scales:
-                    scales = one_token.load_scales(plan, slot + ring.BARRIER_BYTES, lane)
-                ring.release(plan, slot, phase)
-                ahead = _request(plan, slot, weight, ahead, lane)
-                slot, phase = ring.advance(slot, phase, ends, plan.slot_bytes)
-                if plan.defers_scales:
-                    sums = one_token.multiply(plan, sums, records, scales, fragment, step * (128 * plan.cells))
-                else:
-                    sums = _multiply(plan, sums, records, fragment + step * (128 * plan.cells))
+                    scales = one_token.load_scales(plan, slot + member * plan.step_bytes, lane)
+                ahead = _request(plan, slot, weight, ahead, lane, ring.is_last_to_leave(plan, slot, lane))
+                slot, phase = ring.advance(plan, slot, phase, ends)
+                if plan.steps % plan.members == 0 or start + member < plan.steps:
+                    offset = (start + member) * (128 * plan.cells)
+                    if plan.defers_scales:
+                        sums = one_token.multiply(plan, sums, records, scales, fragment, offset)
+                    else:
+                        sums = _multiply(plan, sums, records, fragment + offset)
             total = one_token.gather(plan, sums) if plan.defers_scales else epilogue.as_floats(sums)
             total = _add_up(plan, total, memory + partials, team, member, leads)
             partials ^= plan.partials_bytes

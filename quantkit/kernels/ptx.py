@@ -96,9 +96,13 @@ thread = _instruction("mov.u32 $0, %tid.x;", I32, pure=True)
 from_first_lane = _instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", I32)
 from_lane = _instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", F32)
 from_lane_xor = _instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", F32)
+_any = _instruction("{ .reg .pred p; vote.sync.any.pred p, $1, -1; selp.b32 $0, 1, 0, p; }", I32)
 _elect = _instruction("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", I32)
 sync_warp = _instruction("bar.warp.sync -1;")
 sync_threads = _instruction("bar.sync $0, $1;")  # barrier, threads
+pass_barrier = _instruction("bar.arrive $0, $1;")  # counts as `sync_threads`, but does not wait
+take_registers = _template(lambda emit, count: emit(f"setmaxnreg.inc.sync.aligned.u32 {count};", []))
+give_up_registers = _template(lambda emit, count: emit(f"setmaxnreg.dec.sync.aligned.u32 {count};", []))
 # Both take whether the card lets kernels overlap. Without that there is nothing to do.
 wait_for_previous_kernel = _template(lambda emit, overlaps: emit("griddepcontrol.wait;" * overlaps, []))
 let_next_kernel_start = _template(lambda emit, overlaps: emit("griddepcontrol.launch_dependents;" * overlaps, []))
@@ -120,6 +124,11 @@ def sum_over_lanes(value: Value, LANES: gl.constexpr) -> Value:
 
 
 @gluon.jit
+def in_any_lane(condition: Value) -> Value:
+    return _any(condition) != 0
+
+
+@gluon.jit
 def one_lane() -> Value:
     return _elect() != 0
 
@@ -130,6 +139,7 @@ permute = _instruction("prmt.b32 $0, $1, $2, $3;", U32, pure=True)  # each selec
 mask_xor = _instruction("lop3.b32 $0, $1, $2, $3, 0x6A;", U32, pure=True)  # a & b ^ c
 subtract = _instruction("sub.u32 $0, $1, $2;", U32, pure=True)  # opaque, so it is not rewritten as a mask
 multiply_add = _instruction("mad.lo.s32 $0, $1, $2, $3;", I32, pure=True)  # likewise, not as a select
+reciprocal = _instruction("rcp.approx.ftz.f32 $0, $1;", F32, pure=True)
 low_twice = _instruction("{ .reg .b16 l, h; mov.b32 {l, h}, $1; mov.b32 $0, {l, l}; }", U32, pure=True)
 high_twice = _instruction("{ .reg .b16 l, h; mov.b32 {l, h}, $1; mov.b32 $0, {h, h}; }", U32, pure=True)
 fma2 = _half_instruction("fma.rn.HALFx2 $0, $1, $2, $3;", U32)
@@ -225,7 +235,7 @@ def shared_memory(KILOBYTES: gl.constexpr) -> Value:
 
 init_barrier = _instruction("mbarrier.init.shared.b64 [$0], $1;")  # barrier, arrivals a phase
 publish_barriers = _instruction("fence.mbarrier_init.release.cluster;")
-arrive = _instruction("mbarrier.arrive.shared.b64 _, [$0];")
+arrive = _instruction("mbarrier.arrive.shared.b64 _, [$0], $1;")  # barrier, arrivals
 expect_bytes = _instruction("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;")
 arrive_after_copies = _instruction("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];")
 # Takes the destination, source, bytes and barrier. The constant is the policy of leaving L2 first.
@@ -234,10 +244,16 @@ copy_bytes_once = _instruction(
     " [$0], [$1], $2, [$3], 0x12F0000000000000;"
 )
 copy_bytes = _instruction("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];")
+prefetch_bytes = _instruction("cp.async.bulk.prefetch.L2.global [$0], $1;")
 prefetch_tensor_map = _instruction("prefetch.tensormap [$0];")
 copy_box = _instruction(  # destination, tensor map, column, row, barrier
     "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {$2, $3}], [$4];"
 )
+publish_stores = _instruction("fence.proxy.async.shared::cta;")
+store_box = _instruction(  # source, tensor map, column, row
+    "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$2, $3}], [$0]; cp.async.bulk.commit_group;"
+)
+wait_for_box_reads = _instruction("cp.async.bulk.wait_group.read 0;")
 
 
 @_template
@@ -250,9 +266,9 @@ def wait_for_phase(emit: Emit, barrier: Value, parity: Value, can_sleep: bool = 
 
 
 @_template
-def tensor_map(emit: Emit, kernel: str) -> Value:
-    """The address of the tensor descriptor that is this kernel's first parameter."""
-    return emit(f"mov.b64 $0, {kernel}_param_0; cvta.param.u64 $0, $0;", [], I64, pure=True)
+def tensor_map(emit: Emit, kernel: str, index: int) -> Value:
+    """The address of one of the descriptors that lead this kernel's parameters. Each has two sizes and two strides."""
+    return emit(f"mov.b64 $0, {kernel}_param_{5 * index}; cvta.param.u64 $0, $0;", [], I64, pure=True)
 
 
 # Tensor cores. Of A (16 x 16), lane 4g + t holds rows g and g + 8 at columns 2t, 2t + 1, 2t + 8 and 2t + 9.

@@ -1,94 +1,65 @@
-"""A warp's private ring of weights in shared memory.
+"""A team's ring of weights in shared memory, for the narrow loop.
 
-A slot is two barriers, full and read, and a step's bytes. The warp waits for a slot, takes its words into registers
-and at once asks for the step that is a ring's length ahead, so weights stream with no barrier between warps.
+A slot is a step for each member, so that copies are long and made of whole lines. After them come a barrier that says
+it is full, and a count of the members that have read it. The last to do so refills it, so no warp waits for another.
 """
-
-from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from quantkit.kernels import ptx
-from quantkit.kernels.layout import Decoder, load_record
+from quantkit.kernels.layout import load_step
 from quantkit.kernels.ptx import Registers, Value
-
-BARRIER_BYTES = gl.constexpr(16)
-
-
-class Steps:
-    """The sizes that a plan with a ring has."""
-
-    decoder: Decoder
-    unroll: Any  # records in a step
-
-    @property
-    def cells(self) -> int:
-        return self.unroll * self.decoder.cells
-
-    @property
-    def step_bytes(self) -> int:
-        return self.unroll * self.decoder.record_bytes
-
-    @property
-    def slot_bytes(self) -> int:
-        return BARRIER_BYTES.value + self.step_bytes
 
 
 @gluon.jit
-def create(plan: gl.constexpr, memory: Value, warp: Value, lane: Value) -> Registers:
-    """This warp's (first slot, last slot)."""
-    first = memory + warp * plan.stages * plan.slot_bytes
-    when = ptx.one_lane() if plan.card.overlaps else lane == 0
-    for stage in gl.static_range(plan.stages):
-        ptx.init_barrier(first + stage * plan.slot_bytes, 1 if plan.card.overlaps else 32, when=when)
-        ptx.init_barrier(first + stage * plan.slot_bytes + 8, 1, when=when)
-    if plan.card.overlaps:
-        ptx.publish_barriers()
-    ptx.sync_warp()
+def create(plan: gl.constexpr, memory: Value, team: Value, member: Value, lane: Value) -> Registers:
+    """The team's (first slot, last slot)."""
+    first = memory + team * (plan.stages * plan.slot_bytes)
+    if member == 0:
+        when = ptx.one_lane() if plan.card.overlaps else lane == 0
+        for stage in gl.static_range(plan.stages):
+            barrier = first + (stage * plan.slot_bytes + plan.copy_bytes)
+            ptx.init_barrier(barrier, 1 if plan.card.overlaps else 32, when=when)
+            ptx.store("shared", barrier + 8, (0,), when=when)
+        if plan.card.overlaps:
+            ptx.publish_barriers()
+        ptx.sync_warp()
     return first, first + (plan.stages - 1) * plan.slot_bytes
 
 
 @gluon.jit
-def request(plan: gl.constexpr, slot: Value, source: Value, lane: Value, when: Value) -> None:
-    """Start to copy one step."""
+def request(plan: gl.constexpr, slot: Value, source: Value, size: Value, lane: Value) -> None:
+    """Start to fill the slot with `size` bytes. They are read once, so they need not push anything out of L2."""
     if plan.card.overlaps:
-        when &= ptx.one_lane()
-        ptx.expect_bytes(slot, plan.step_bytes, when=when)
-        copy: gl.constexpr = ptx.copy_bytes_once if plan.reads_once else ptx.copy_bytes
-        copy(slot + BARRIER_BYTES, source, plan.step_bytes, slot, when=when)
-    elif when:
-        for start in gl.static_range(0, plan.step_bytes, 512):
+        when = ptx.one_lane()
+        ptx.expect_bytes(slot + plan.copy_bytes, size, when=when)
+        ptx.copy_bytes_once(slot, source, size, slot + plan.copy_bytes, when=when)
+    else:
+        for start in gl.static_range(0, plan.copy_bytes, 512):
             at = start + 16 * lane
-            ptx.copy_16_bytes(slot + BARRIER_BYTES + at, source + at, when=at < plan.step_bytes)
-        ptx.arrive_after_copies(slot)
+            ptx.copy_16_bytes(slot + at, source + at, when=at < size)
+        ptx.arrive_after_copies(slot + plan.copy_bytes)
 
 
 @gluon.jit
-def take(plan: gl.constexpr, slot: Value, phase: Value, lane: Value) -> Registers:
-    """A lane's words of each record in the slot."""
-    ptx.wait_for_phase(slot, phase, plan.card.overlaps)
-    records = ()
-    for record in gl.static_range(plan.unroll):
-        records += (
-            load_record(plan.decoder, "shared", slot + BARRIER_BYTES + record * plan.decoder.record_bytes, lane),
-        )
-    return records
+def take(plan: gl.constexpr, slot: Value, phase: Value, member: Value, lane: Value) -> Registers:
+    ptx.wait_for_phase(slot + plan.copy_bytes, phase, plan.card.overlaps)
+    return load_step(plan, slot + member * plan.step_bytes, lane)
 
 
 @gluon.jit
-def release(plan: gl.constexpr, slot: Value, phase: Value) -> None:
-    """Call this between reading a slot and refilling it, or the copy can overtake reads that wait behind an MMA's.
+def is_last_to_leave(plan: gl.constexpr, slot: Value, lane: Value) -> Value:
+    """The count queues behind the warp's reads, so no copy can overtake them once it is known.
 
-    A fence would do, but it also waits for every load from global memory.
+    A fence would do that too, but it also waits for every load from global memory.
     """
     ptx.sync_warp()
-    if plan.card.overlaps:
-        ptx.arrive(slot + 8, when=ptx.one_lane())
-        ptx.wait_for_phase(slot + 8, phase)
+    count = ptx.count_in_shared(slot + plan.copy_bytes + 8, plan.members - 1, when=lane == 0)
+    return ptx.in_any_lane(count == plan.members - 1)
 
 
 @gluon.jit
-def advance(slot: Value, phase: Value, ends: Registers, SLOT_BYTES: gl.constexpr) -> Registers:
+def advance(plan: gl.constexpr, slot: Value, phase: Value, ends: Registers) -> Registers:
     wraps = slot == ends[1]
-    return gl.where(wraps, ends[0], slot + SLOT_BYTES), phase ^ wraps.to(gl.int32)
+    return gl.where(wraps, ends[0], slot + plan.slot_bytes), phase ^ wraps.to(gl.int32)

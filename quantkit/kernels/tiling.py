@@ -1,42 +1,52 @@
-"""How the wide loop covers a product: the tile and the split that a small cost model finds fastest."""
+"""How the wide loop covers a product: the one or two launches that a small cost model finds fastest."""
 
+import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import NamedTuple
 
 from quantkit.kernels.launch import Card
 from quantkit.kernels.layout import STRIP, Decoder
 from quantkit.kernels.wide import Wide
 
-# The tiles, as (tokens, strips), and the microseconds in which an H100's processor multiplies one cell of all it holds.
+# The tiles, as (tokens, strips, groups), and the microseconds in which an H100's processor multiplies one cell of each.
 CELL_TIMES = {
-    (16, 4): 0.19,
-    (16, 16): 0.34,
-    (32, 4): 0.22,
-    (32, 16): 0.39,
-    (64, 4): 0.3,
-    (64, 16): 0.47,
-    (96, 8): 0.31,
-    (128, 8): 0.36,
-    (160, 8): 0.42,
-    (192, 8): 0.48,
-    (224, 8): 0.56,
-    (256, 8): 0.63,
+    (16, 4, 1): 0.084,
+    (16, 4, 2): 0.09,
+    (16, 16, 1): 0.32,
+    (32, 4, 1): 0.093,
+    (32, 4, 2): 0.1,
+    (64, 4, 1): 0.124,
+    (64, 4, 2): 0.13,
+    (96, 4, 2): 0.158,
+    (128, 4, 2): 0.186,
+    (96, 8, 1): 0.28,
+    (128, 8, 1): 0.334,
+    (160, 8, 1): 0.39,
+    (192, 8, 1): 0.475,
+    (224, 8, 1): 0.54,
+    (256, 8, 1): 0.61,
 }
 MAX_SPLITS = 8
+# Each tile is a kernel to compile. Up to the last of these token counts, a layer keeps to the few that serve them best.
+COMMON_TOKENS, FEW = (12, 16, 24, 32, 64, 96, 128, 160, 192, 256, 300), 6
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
+    """One launch: a block of y that is `rows` by `columns` tiles, each in `splits` pieces."""
+
     plan: Wide
     steps: int  # in a strip
-    whole: int  # tiles that one program takes
-    cut: int  # tiles that `splits` programs take
+    first_strip: int
+    first_token: int
+    columns: int
+    rows: int
     splits: int
 
     @property
     def pieces(self) -> int:
-        return self.whole + self.cut * self.splits
+        return self.columns * self.rows * self.splits
 
     @property
     def programs(self) -> int:
@@ -44,30 +54,79 @@ class Tiling:
 
     @property
     def scratch_floats(self) -> int:
-        return self.cut * self.splits * self.plan.warps * STRIP * self.plan.tokens
+        return self.pieces * self.plan.strips * STRIP * self.plan.tokens if self.splits > 1 else 0
 
     @property
     def time(self) -> float:
-        plan = self.plan
-        sums = plan.tokens * plan.warps / 1024  # in units of 64 kB
-        step, store = plan.cells * CELL_TIMES[plan.tokens, plan.warps], 1.3 + 0.9 * sums
-        time = math.ceil(self.whole / plan.places) * (self.steps * step + store)
-        if self.cut:
-            time += math.ceil(self.steps / self.splits) * step + store + 0.8 + sums * (1.5 + 0.7 * self.splits)
-        return time
+        """Microseconds, fitted to timings on an H100."""
+        plan, processors = self.plan, self.plan.card.processors
+        turns, size = math.ceil(self.pieces / processors), plan.tokens * plan.strips / 1024  # in 64 kB of sums
+        cells = math.ceil(self.steps / self.splits) * plan.groups * plan.cells
+        multiplying = turns * cells * CELL_TIMES[plan.tokens, plan.strips, plan.groups]
+        multiplying *= 0.77 + 0.23 * self.pieces / (turns * processors)  # idle processors leave the others more power
+        multiplying *= 1.7 if turns < plan.residents else 1  # four warps alone cannot fill a processor
+        reading = self.columns * self.steps * plan.slot_bytes / 3e6
+        adding = 0.7 + size * (3.3 + 0.55 * self.splits) if self.splits > 1 else 0
+        return 1.6 + (multiplying**4 + reading**4) ** 0.25 + turns * (0.2 + 1.5 * size) + adding
 
 
-def choose_tiling(decoder: Decoder, half: str, card: Card, strips: int, records: int, tokens: int) -> Tiling:
-    return min(tilings(decoder, half, card, strips, records, tokens), key=lambda tiling: tiling.time)
+def cover(decoder: Decoder, half: str, card: Card, strips: int, records: int, tokens: int) -> tuple[Tiling, ...]:
+    """Large tiles may leave a last round that keeps few processors busy. Smaller ones then take what is left."""
+    usable = plans(decoder, half, card, records)
+    usable = _few(usable, records, strips) if tokens <= COMMON_TOKENS[-1] else usable
+    options = functools.partial(tilings, usable, records, strips, tokens)
+    covers: list[tuple[Tiling, ...]] = []
+    for whole in options():
+        covers.append((whole,))
+        plan, full = whole.plan, whole.pieces - whole.pieces % whole.plan.places
+        if plan.tokens >= 96 and 0 < full < whole.pieces:
+            if columns := full // whole.rows:
+                rest = min(options(first_strip=columns * plan.strips), key=_time)
+                covers.append((whole._replace(columns=columns), rest))
+            if rows := full // whole.columns:
+                covers.append((whole._replace(rows=rows), min(options(first_token=rows * plan.tokens), key=_time)))
+    return min(covers, key=lambda launches: _time(*launches))
 
 
-def tilings(decoder: Decoder, half: str, card: Card, strips: int, records: int, tokens: int) -> Iterator[Tiling]:
-    for size, warps in CELL_TIMES:
-        plan = Wide(decoder, half, card, size, 2, warps)
-        if records % 2 or plan.x_stages < 4 or plan.step_bytes > 2200 or (warps == 8 and plan.cells > 2):
-            plan = Wide(decoder, half, card, size, 1, warps)
-        steps, tiles = records // plan.unroll, math.ceil(strips / warps) * math.ceil(tokens / size)
-        yield Tiling(plan, steps, tiles, 0, 1)
-        if cut := tiles % plan.places:  # the last round has room to spare
-            for splits in range(2, min(MAX_SPLITS, steps, plan.places // cut) + 1):
-                yield Tiling(plan, steps, tiles - cut, cut, splits)
+def tilings(
+    plans: tuple[Wide, ...], records: int, strips: int, tokens: int, first_strip: int = 0, first_token: int = 0
+) -> Iterator[Tiling]:
+    """The single launches that cover y from this corner on."""
+    for plan in plans:
+        steps = records // (plan.unroll * plan.groups)
+        columns, rows = math.ceil((strips - first_strip) / plan.strips), math.ceil((tokens - first_token) / plan.tokens)
+        room = 1 if plan.stages_output else min(MAX_SPLITS, steps, plan.places // (columns * rows))
+        for splits in {1, max(1, room // 2), max(1, room)}:
+            yield Tiling(plan, steps, first_strip, first_token, columns, rows, splits)
+
+
+@functools.cache
+def plans(decoder: Decoder, half: str, card: Card, records: int) -> tuple[Wide, ...]:
+    found = []
+    for tokens, strips, groups in CELL_TIMES:
+        plan = Wide(decoder, half, card, tokens, 2, strips, groups)
+        if records % (2 * groups) or plan.x_slots < 4 or plan.step_bytes > 2200 or (tokens > 32 and plan.cells > 2):
+            plan = replace(plan, unroll=1)
+        # With fewer steps than slots, a warp could stage two tiles before another has staged one.
+        if strips == 8 and plan.cells == 2 and records // plan.unroll >= plan.x_slots:
+            plan = replace(plan, stages_output=True)
+        if records % groups == 0 and min(plan.slots, plan.x_slots) >= 2 and plan.borrowed_bytes <= plan.x_slot_bytes:
+            found.append(plan)
+    return tuple(found)
+
+
+@functools.cache
+def _few(plans: tuple[Wide, ...], records: int, strips: int) -> tuple[Wide, ...]:
+    """Drop the tile that is missed least, until few are left."""
+    times = {plan: [min(map(_time, tilings((plan,), records, strips, n))) for n in COMMON_TOKENS] for plan in plans}
+
+    def without(plan: Wide) -> float:
+        return math.prod(map(min, zip(*(row for other, row in times.items() if other is not plan), strict=True)))
+
+    while len(times) > FEW:
+        del times[min(times, key=without)]
+    return tuple(times)
+
+
+def _time(*launches: Tiling) -> float:
+    return sum(launch.time for launch in launches)

@@ -1,42 +1,51 @@
 """The loop for many tokens, on Hopper's `wgmma`.
 
-A program takes one tile after another, each of 4 to 16 strips by up to 256 tokens. Each warp decodes its own strip
-into the registers of the MMA's left operand, while x streams through a ring that the warps share. Tiles that would
-leave processors idle are split along the columns, and the last warp to finish a strip adds its parts in order.
+A program takes one tile after another, each of 4 to 16 strips by up to 256 tokens. Half of its warps multiply: each
+decodes a strip into the registers of the MMA's left operand. Of the other half, one brings weights, one brings x and
+one stores large tiles. Where tiles are few, more warps share the columns: groups within a program add up in shared
+memory, and programs in global memory.
 """
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import epilogue, ptx, ring, scratch
+from quantkit.kernels import channel, epilogue, ptx, tiles
 from quantkit.kernels.launch import Card, build
-from quantkit.kernels.layout import CELL, GAIN_BYTES, Decoder, load_gains
+from quantkit.kernels.layout import CELL, Decoder, Steps, load_gains, load_step
 from quantkit.kernels.ptx import Registers, Value
 
-X_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+BOX_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+SPARE_REGISTERS = gl.constexpr(32)
+CREATED, STAGED = gl.constexpr(0), gl.constexpr(2)  # barriers. `tiles.add_groups` has the one between.
 
 
 @dataclass(frozen=True)
-class Wide(ring.Steps):
+class Wide(Steps):
     decoder: Decoder
     half: str
     card: Card
     tokens: int  # in a tile
-    unroll: int  # records in a step
-    warps: int  # and strips in a tile
+    unroll: int  # records in a warp's step
+    strips: int  # in a tile
+    groups: int = 1  # of warps. Two take turns at the steps.
+    stages_output: bool = False  # through a slot of x. Such a tile is never split.
 
-    reads_once = False  # other tiles want to find these weights in L2
+    @property
+    def warps(self) -> int:
+        """Those that multiply."""
+        return self.groups * self.strips
 
     @property
     def residents(self) -> int:
         """Programs that fit on a processor."""
         return 2 if self.warps == 4 else 1
 
-    @property
+    @cached_property
     def places(self) -> int:
         return self.residents * self.card.processors
 
@@ -45,67 +54,155 @@ class Wide(ring.Steps):
         return 228 // self.residents - 1
 
     @property
+    def registers(self) -> int:
+        """Of a thread that multiplies, once its twin in the other half has given up all but a few."""
+        return 2**16 // (32 * self.warps * self.residents) - SPARE_REGISTERS.value
+
+    @property
     def overlaps_steps(self) -> bool:
         """Whether a step may start decoding before the last one's MMA ends. ptxas follows that for two cells only."""
         return self.cells == 2
 
     @property
+    def mma_tokens(self) -> int:
+        """ptxas wants one instruction to fit the 128 registers that a thread has before it takes more."""
+        return self.tokens if self.tokens <= 192 else self.tokens // 2
+
+    @property
     def box_tokens(self) -> int:
-        """In one copy of x, which Triton's descriptors want to be a power of two."""
+        """In one copy, which Triton's descriptors want to be a power of two."""
         return self.tokens & -self.tokens
 
     @property
     def tokens_added(self) -> int:
         """Of a split tile, at a time: as many as leave four parts' sums room in the registers."""
-        return math.gcd(self.tokens, 32 if self.warps == 16 else 64)
+        return math.gcd(self.tokens, 16 if self.warps == 16 else 64)
+
+    @property
+    def run_bytes(self) -> int:
+        """Of one strip in a slot: a step for each group."""
+        return self.groups * self.step_bytes
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.strips * self.run_bytes
 
     @property
     def x_cell_bytes(self) -> int:
         return 2 * CELL * self.tokens
 
     @property
-    def x_step_bytes(self) -> int:
-        return self.cells * self.x_cell_bytes
+    def x_slot_bytes(self) -> int:
+        return self.groups * self.cells * self.x_cell_bytes
 
     @property
-    def x_stages(self) -> int:
-        """Each also has 16 bytes after the ring: a barrier that says it is full, and a count of warps done with it."""
-        return min(4, (self.kilobytes * 1024 - 2 * self.warps * self.slot_bytes) // (self.x_step_bytes + 16))
+    def borrowed_bytes(self) -> int:
+        """Of a slot of x, which stays empty after each piece for the staged output or the second group's sums."""
+        return self.tokens * self.strips * (32 if self.stages_output else 64 * (self.groups - 1))
 
     @property
-    def stages(self) -> int:
-        """Of the weights' rings. A deeper queue than keeps memory busy only delays the steps that are needed now."""
-        free = self.kilobytes * 1024 - self.x_stages * (self.x_step_bytes + 16)
-        return min(2 if self.cells >= 4 else 3, free // (self.warps * self.slot_bytes))
+    def x_slots(self) -> int:
+        return min(4, (self.barriers_offset - 2 * self.slot_bytes) // self.x_slot_bytes)
+
+    @property
+    def slots(self) -> int:
+        """Of weights. A deeper queue than keeps memory busy only delays the steps that are needed now."""
+        return min(2 if self.cells >= 4 else 3, (self.barriers_offset - self.weights_offset) // self.slot_bytes)
+
+    @property
+    def weights_offset(self) -> int:
+        """Shared memory holds x, the weights, and their barriers."""
+        return self.x_slots * self.x_slot_bytes
+
+    @property
+    def barriers_offset(self) -> int:
+        return 1024 * self.kilobytes - 256
 
     def compile(self) -> Any:
-        descriptor = f"tensordesc<fp16[{self.box_tokens}, {CELL}],{X_LAYOUT!r}>"  # copies ignore the type
-        registers = min(255, 2**16 // (32 * self.warps * self.residents))
-        return build(wide, self, self.card, self.warps, registers, {"x": descriptor})
+        descriptor = f"tensordesc<fp16[{self.box_tokens}, {CELL}],{BOX_LAYOUT!r}>"  # copies ignore the type
+        types = {"x": descriptor, "y_boxes": descriptor if self.stages_output else "i32"}
+        return build(wide, self, self.card, 2 * self.warps, (self.registers + SPARE_REGISTERS.value) // 2, types)
 
 
 @gluon.jit
-def _x_barrier(plan: gl.constexpr, memory: Value, slot: Value) -> Value:
-    return memory + plan.x_stages * plan.x_step_bytes + 16 * slot
+def _divmod(a: Value, b: Value) -> Registers:
+    """Exact below 2**21, in a tenth of the instructions of an integer division. The first copies wait for these."""
+    quotient = ((a.to(gl.float32) + 0.5) * ptx.reciprocal(b.to(gl.float32))).to(gl.int32)
+    return quotient, a - quotient * b
 
 
 @gluon.jit
-def _request_x(plan: gl.constexpr, memory: Value, slot: Value, step: Value, token: Value) -> None:
+def _locate(plan: gl.constexpr, piece: Value, grid: Registers) -> Registers:
+    """A piece of work as (first strip, first token to store, first token to load, first step, end step)."""
+    first_strip, first_token, columns, rows, tokens, steps, splits = grid
+    tile, part = _divmod(piece, splits)
+    # Four rows of tiles at a time go through the strips together, so that they share the weights in L2.
+    band, within = _divmod(tile, 4 * columns)
+    column, row = _divmod(within, gl.minimum(4, rows - 4 * band))
+    token = first_token + (4 * band + row) * plan.tokens
+    start = gl.maximum(0, gl.minimum(token, tokens - plan.tokens))  # the last tile moves back: copies past x are slow
+    begin, end = _divmod(part * steps, splits)[0], _divmod((part + 1) * steps, splits)[0]
+    return first_strip + column * plan.strips, token, start, begin, end
+
+
+@gluon.jit
+def _strip_address(weight: Registers, strip: Value) -> Value:
+    """A warp past the last strip repeats it, since wgmma needs all four."""
+    address, strips, strip_bytes = weight
+    return address + gl.minimum(strip, strips - 1).to(gl.int64) * strip_bytes
+
+
+@gluon.jit
+def _bring_weights(
+    plan: gl.constexpr, weight: Registers, place: Registers, memory: Value, cursor: Registers
+) -> Registers:
+    strip, _, _, begin, end = place
+    for step in range(begin, end):
+        barrier, slot = (
+            channel.claim(cursor, plan.slot_bytes),
+            memory + plan.weights_offset + cursor[1] * plan.slot_bytes,
+        )
+        for i in gl.static_range(plan.strips):
+            source = _strip_address(weight, strip + i) + step * plan.run_bytes
+            ptx.copy_bytes(slot + i * plan.run_bytes, source, plan.run_bytes, barrier, when=ptx.one_lane())
+        if step == begin:  # weights do not depend on the kernel before, but x would queue behind any more
+            ptx.wait_for_previous_kernel(True)
+        cursor = channel.advance(cursor, plan.slots)
+    return cursor
+
+
+@gluon.jit
+def _bring_x(plan: gl.constexpr, place: Registers, memory: Value, cursor: Registers) -> Registers:
     """Tokens past the last arrive as zeros."""
-    barrier, when = _x_barrier(plan, memory, slot), ptx.one_lane()
-    ptx.expect_bytes(barrier, plan.x_step_bytes, when=when)
-    for cell in gl.static_range(plan.cells):
-        for row in gl.static_range(0, plan.tokens, plan.box_tokens):
-            to = memory + slot * plan.x_step_bytes + (cell * plan.x_cell_bytes + 128 * row)
-            ptx.copy_box(to, ptx.tensor_map("wide"), (step * plan.cells + cell) * 64, token + row, barrier, when=when)
+    CELLS: gl.constexpr = plan.groups * plan.cells
+    _, _, token, begin, end = place
+    ptx.wait_for_previous_kernel(True)
+    for step in range(begin, end):
+        barrier, slot = channel.claim(cursor, plan.x_slot_bytes), memory + cursor[1] * plan.x_slot_bytes
+        for cell in gl.static_range(CELLS):
+            for row in gl.static_range(0, plan.tokens, plan.box_tokens):
+                to, column = slot + (cell * plan.x_cell_bytes + 128 * row), (step * CELLS + cell) * 64
+                ptx.copy_box(to, ptx.tensor_map("wide", 0), column, token + row, barrier, when=ptx.one_lane())
+        cursor = channel.advance(cursor, plan.x_slots)
+    if plan.borrowed_bytes:
+        channel.claim(cursor, 0)
+        cursor = channel.advance(cursor, plan.x_slots)
+    return cursor
 
 
 @gluon.jit
-def _release_x(plan: gl.constexpr, memory: Value, slot: Value, step: Value, token: Value, lane: Value) -> None:
-    """This warp is done with the slot. The last to say so refills it, so no warp waits for another."""
-    done = ptx.count_in_shared(_x_barrier(plan, memory, slot) + 8, plan.warps - 1, when=lane == 0)
-    if ptx.from_first_lane(done) == plan.warps - 1:
-        _request_x(plan, memory, slot, step, token)
+def _store_staged(plan: gl.constexpr, place: Registers, memory: Value, cursor: Registers) -> Registers:
+    """What lies outside y is dropped."""
+    strip, token, _, _, steps = place
+    slot = (cursor[1] + steps) % plan.x_slots
+    ptx.sync_threads(STAGED, 32 * plan.warps + 32)
+    for box in gl.static_range(plan.strips // 4):
+        for row in gl.static_range(0, plan.tokens, plan.box_tokens):
+            source = memory + slot * plan.x_slot_bytes + (box * plan.x_cell_bytes + 128 * row)
+            ptx.store_box(source, ptx.tensor_map("wide", 1), 16 * strip + 64 * box, token + row, when=ptx.one_lane())
+    ptx.wait_for_box_reads()
+    channel.release(cursor[0], slot, True, plan.warps)
+    return channel.advance((cursor[0], slot, cursor[2]), plan.x_slots)
 
 
 @gluon.jit
@@ -114,181 +211,128 @@ def _multiply(plan: gl.constexpr, sums: Registers, a: Registers, x: Value) -> Re
     b = (x >> 4).to(gl.uint32).to(gl.int64) | 0x4000_0040_0001_0000
     ptx.begin_wgmmas()
     for i in gl.static_range(4):
-        sums = ptx.wgmma(sums, a[4 * i : 4 * i + 4], b + 2 * i, plan.decoder.operand or plan.half)
+        before, sums = sums, ()
+        for token in gl.static_range(0, plan.tokens, plan.mma_tokens):
+            part = before[token // 2 : (token + plan.mma_tokens) // 2]
+            sums += ptx.wgmma(part, a[4 * i : 4 * i + 4], b + (2 * i + 8 * token), plan.decoder.operand or plan.half)
     ptx.commit_wgmmas()
     return sums
 
 
 @gluon.jit
-def _locate(plan: gl.constexpr, work: Value, sizes: Registers, warp: Value) -> Registers:
-    """A piece of work as (tile, part, parts, first token to store) and (strip, first token, first step, end step)."""
-    strips, steps, tokens, whole, splits = sizes
-    tile, part, parts = work, 0, 1
-    if work >= whole:
-        tile, part, parts = whole + (work - whole) // splits, (work - whole) % splits, splits
-    # Four tiles of tokens at a time go through the strips together, so that they share the weights in L2.
-    band = 4 * ((strips + plan.warps - 1) // plan.warps)
-    height = gl.minimum(4, (tokens + plan.tokens - 1) // plan.tokens - tile // band * 4)
-    strip, token = tile % band // height * plan.warps + warp, (tile // band * 4 + tile % band % height) * plan.tokens
-    start = gl.maximum(0, gl.minimum(token, tokens - plan.tokens))  # the last tile moves back: copies past x are slow
-    return (tile, part, parts, token), (strip, start, part * steps // parts, (part + 1) * steps // parts)
+def _zero_after(plan: gl.constexpr, records: Registers) -> Value:
+    """A zero that waits for each load. Those queue behind the MMAs' reads, where a release would overtake them."""
+    zero = ptx.pin((ptx.hidden_zero(),))[0]
+    for record in gl.static_range(plan.unroll):
+        for word in gl.static_range(len(records[record])):
+            if plan.decoder.starts_a_load[word]:
+                zero &= records[record][word]
+    return zero.to(gl.int32)
 
 
 @gluon.jit
-def _strip_address(plan: gl.constexpr, weight: Value, sizes: Registers, strip: Value) -> Value:
-    """A warp past the last strip repeats it, since wgmma needs all four."""
-    return weight + gl.minimum(strip, sizes[0] - 1).to(gl.int64) * (GAIN_BYTES + sizes[1] * plan.step_bytes)
-
-
-@gluon.jit
-def _fill_rings(
-    plan: gl.constexpr,
-    weight: Value,
-    place: Registers,
-    memory: Value,
-    ends: Registers,
-    cursor: Registers,
-    FIRST: gl.constexpr,
-) -> None:
-    """Ask for a piece's first steps. In a kernel's first, x has to wait for the kernel before, and weights do not."""
-    _, token, begin, end = place
-    slot, _, x_slot, _ = cursor
-    warp, lane = ptx.warp_and_lane()
-    for stage in gl.static_range(plan.stages):
-        ring.request(plan, slot, weight + (GAIN_BYTES + (begin + stage) * plan.step_bytes), lane, begin + stage < end)
-        slot = ring.advance(slot, 0, ends, plan.slot_bytes)[0]
-        if stage == 0:  # any later, and x would queue behind the weights
-            if FIRST:
-                ptx.wait_for_previous_kernel(True)
-            if warp < gl.minimum(plan.x_stages, end - begin):
-                _request_x(plan, memory, (x_slot + warp) % plan.x_stages, begin + warp, token)
-
-
-@gluon.jit
-def _accumulate(
-    plan: gl.constexpr, weight: Value, place: Registers, memory: Value, ends: Registers, cursor: Registers, lane: Value
-) -> Registers:
-    """The sums of one piece, and where the two rings stand after it."""
+def _accumulate(plan: gl.constexpr, steps: Value, memory: Value, weights: Registers, x: Registers) -> Registers:
+    """The sums of one piece, and where the two channels stand after it."""
     decoder: gl.constexpr = plan.decoder
-    _, token, begin, end = place
-    slot, phase, x_slot, x_phase = cursor
-    ahead, previous, left = weight + (GAIN_BYTES + (begin + plan.stages) * plan.step_bytes), -1, end - begin
+    warp, lane = ptx.warp_and_lane()
+    group = warp // plan.strips if plan.groups > 1 else 0
+    my_weights = memory + plan.weights_offset + warp % plan.strips * plan.run_bytes + group * plan.step_bytes
+    my_x, previous = memory + group * (plan.cells * plan.x_cell_bytes), -1
     sums = ptx.pin(ptx.zeros(plan.tokens // 2, decoder.operand))
-    while left > 0:
-        records = ring.take(plan, slot, phase, lane)
-        ring.release(plan, slot, phase)
-        ring.request(plan, slot, ahead, lane, left > plan.stages)
-        ptx.wait_for_phase(_x_barrier(plan, memory, x_slot), x_phase)
+    while steps > 0:
+        channel.wait(weights)
+        records = load_step(plan, my_weights + weights[1] * plan.slot_bytes, lane)
+        channel.wait(x)
         if not plan.overlaps_steps:
             ptx.wait_for_wgmmas(0)
         for cell in gl.static_range(plan.cells):
+            if cell == plan.overlaps_steps:  # the last step's MMAs have ended
+                channel.release(x[0], previous, previous >= 0)
             a = ptx.pin(decoder.decode(decoder, records[cell // decoder.cells], cell % decoder.cells, plan.half))
-            sums = _multiply(plan, sums, a, memory + x_slot * plan.x_step_bytes + cell * plan.x_cell_bytes)
+            if cell == 0:
+                channel.release(weights[0] + _zero_after(plan, records), weights[1], True)
+            sums = _multiply(plan, sums, a, my_x + x[1] * plan.x_slot_bytes + cell * plan.x_cell_bytes)
             if cell < plan.cells - 1 or plan.overlaps_steps:  # the next cell decodes while this one multiplies
                 ptx.wait_for_wgmmas(1)
-            if cell == 0 and (previous >= 0) & (left >= plan.x_stages):
-                _release_x(plan, memory, previous, end - left - 1 + plan.x_stages, token, lane)
-        previous, left, ahead = x_slot, left - 1, ahead + plan.step_bytes
-        slot, phase = ring.advance(slot, phase, ends, plan.slot_bytes)
-        x_slot, x_phase = ring.advance(x_slot, x_phase, (0, plan.x_stages - 1), 1)
+        previous, steps = x[1], steps - 1
+        weights, x = channel.advance(weights, plan.slots), channel.advance(x, plan.x_slots)
     ptx.wait_for_wgmmas(0)
-    return epilogue.as_floats(ptx.pin(sums)), (slot, phase, x_slot, x_phase)
-
-
-@gluon.jit
-def _add_parts(partials: Value, parts: Value, SIZE: gl.constexpr, COUNT: gl.constexpr) -> Registers:
-    """COUNT of a lane's sums over parts that lie SIZE bytes apart, in order, with four parts in flight."""
-    total = ptx.zeros(COUNT, None)
-    for first in range(0, parts, 4):
-        loaded = ()
-        for part in gl.static_range(4):
-            for i in gl.static_range(0, COUNT, 4):
-                at = partials + ((first + part) * SIZE + 128 * i)
-                loaded += ptx.load("global.cg", at, 4, gl.float32, when=first + part < parts)
-        for part in gl.static_range(4):
-            total = epilogue.add(total, loaded[part * COUNT : (part + 1) * COUNT])
-    return total
-
-
-@gluon.jit
-def _store(plan: gl.constexpr, sums: Registers, token: Value, output: Registers) -> None:
-    """Sums that start at this lane's `token`."""
-    y, strips, first, tokens, token_scales, gains, shift = output
-    out = y + token.to(gl.int64) * strips * 32
-    for at in gl.static_range(0, 2 * len(sums), 8):
-        factors = epilogue.load_token_scales(plan, token_scales, token + at, tokens)
-        pairs = epilogue.outputs(sums[at // 2 : at // 2 + 4], gains, factors, shift, plan.half)
-        for i in gl.static_range(2):
-            ptx.store(
-                "global", out + i * 32 * strips, (pairs[i],), when=(at + i >= first - token) & (at + i < tokens - token)
-            )
-        out = ptx.pin((out + 256 * strips,))[0]  # or every offset is worked out before the main loop, and spills
+    channel.release(x[0], previous, True)
+    return epilogue.as_floats(ptx.pin(sums)), weights, x
 
 
 @gluon.jit
 def wide(
     x: Value,
+    y_boxes: Value,
     token_scales: gl.int64,
     weight: gl.int64,
     bias: gl.int64,
     y: gl.int64,
     tokens: gl.int32,
     strips: gl.int32,
+    strip_bytes: gl.int32,
     steps: gl.int32,
-    whole: gl.int32,
+    first_strip: gl.int32,
+    first_token: gl.int32,
+    columns: gl.int32,
+    rows: gl.int32,
     splits: gl.int32,
-    pieces: gl.int32,
     partials: gl.int64,
     counters: gl.int64,
     plan: gl.constexpr,
 ) -> None:
-    """Programs take turns at the pieces of work: `whole` tiles, and then 1 / `splits` of a tile each."""
-    PART_BYTES: gl.constexpr = 64 * plan.tokens  # of one warp's sums
+    """A block of y, `rows` by `columns` tiles. Programs take turns at its pieces, each 1 / `splits` of a tile."""
     ptx.let_next_kernel_start(True)
     warp, lane = ptx.warp_and_lane()
-    memory, sizes = ptx.shared_memory(plan.kilobytes), (strips, steps, tokens, whole, splits)
-    when = ptx.one_lane() & (warp < plan.x_stages)
-    ptx.prefetch_tensor_map(ptx.tensor_map("wide"), when=when)
-    ptx.init_barrier(_x_barrier(plan, memory, warp), 1, when=when)
-    ptx.store("shared", _x_barrier(plan, memory, warp) + 8, (0,), when=when)
-    ends = ring.create(plan, _x_barrier(plan, memory, plan.x_stages), warp, lane)
-    ptx.sync_threads(0, 32 * plan.warps)
-    cursor = (ends[0], 0 * warp, 0 * warp, 0 * warp)
-    piece, place = _locate(plan, gl.program_id(0), sizes, warp)
-    _fill_rings(plan, _strip_address(plan, weight, sizes, place[0]), place, memory, ends, cursor, True)
-
-    for work in range(gl.program_id(0), pieces, gl.num_programs(0)):
-        tile, part, parts, first = piece
-        strip, token = place[0], place[1] + 2 * (lane & 3)
-        mine = _strip_address(plan, weight, sizes, strip)
-        gains, shift = (
-            load_gains(plan.decoder, mine, lane),
-            epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane),
-        )
-        sums, cursor = _accumulate(plan, mine, place, memory, ends, cursor, lane)
-        if work + gl.num_programs(0) < pieces:  # the next piece's operands arrive while this one is stored
-            ptx.sync_threads(0, 32 * plan.warps)
-            piece, place = _locate(plan, work + gl.num_programs(0), sizes, warp)
-            _fill_rings(plan, _strip_address(plan, weight, sizes, place[0]), place, memory, ends, cursor, False)
-
-        output = (
-            y + (strip * 32 + (lane >> 2) * 4),
-            strips,
-            first,
-            gl.where(strip < strips, tokens, 0),
-            token_scales,
-            gains,
-            shift,
-        )
-        if parts == 1:
-            _store(plan, sums, token, output)
-        else:
-            index = (tile - whole) * plan.warps + warp
-            ours = partials + (index * parts * PART_BYTES + 16 * lane)
-            for i in gl.static_range(0, len(sums), 4):
-                ptx.store("global.cg", ours + (part * PART_BYTES + 128 * i), sums[i : i + 4])
-            if scratch.is_last(counters + 4 * index, parts):
-                for at in range(0, plan.tokens, plan.tokens_added):
-                    _store(
-                        plan, _add_parts(ours + 64 * at, parts, PART_BYTES, plan.tokens_added // 2), token + at, output
-                    )
+    memory, matrix = ptx.shared_memory(plan.kilobytes), (weight, strips, strip_bytes)
+    grid = (first_strip, first_token, columns, rows, tokens, steps, splits)
+    program, pieces, programs = gl.program_id(0), columns * rows * splits, gl.num_programs(0)
+    weights, xs = channel.start(memory + plan.barriers_offset), channel.start(memory + plan.barriers_offset + 128)
+    if warp >= plan.warps:
+        ptx.give_up_registers(SPARE_REGISTERS)
+        if warp == plan.warps:
+            channel.create(weights, plan.slots, plan.warps)
+            ptx.pass_barrier(CREATED, 32 * (plan.warps + 2))
+            for piece in range(program, pieces, programs):
+                weights = _bring_weights(plan, matrix, _locate(plan, piece, grid), memory, weights)
+        elif warp == plan.warps + 1:
+            ptx.prefetch_tensor_map(ptx.tensor_map("wide", 0), when=ptx.one_lane())
+            channel.create(xs, plan.x_slots, plan.warps)
+            ptx.pass_barrier(CREATED, 32 * (plan.warps + 2))
+            for piece in range(program, pieces, programs):
+                xs = _bring_x(plan, _locate(plan, piece, grid), memory, xs)
+        elif plan.stages_output and warp == plan.warps + 2:
+            ptx.prefetch_tensor_map(ptx.tensor_map("wide", 1), when=ptx.one_lane())
+            for piece in range(program, pieces, programs):
+                xs = _store_staged(plan, _locate(plan, piece, grid), memory, xs)
+    else:
+        ptx.take_registers(plan.registers)
+        ptx.sync_threads(CREATED, 32 * (plan.warps + 2))
+        for piece in range(program, pieces, programs):
+            strip, first, token, begin, end = _locate(plan, piece, grid)
+            strip, token = strip + warp % plan.strips, token + 2 * (lane & 3)
+            gains = load_gains(plan.decoder, _strip_address(matrix, strip) + steps * plan.run_bytes, lane)
+            ptx.wait_for_previous_kernel(True)
+            factors = (token_scales, gains, epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane))
+            sums, weights, xs = _accumulate(plan, end - begin, memory, weights, xs)
+            corner, borrowed = (strip, token, first, tokens), memory + xs[1] * plan.x_slot_bytes
+            if plan.borrowed_bytes:
+                channel.wait(xs)
+            if plan.stages_output:
+                tiles.stage(plan, sums, corner, factors, borrowed)
+                ptx.pass_barrier(STAGED, 32 * plan.warps + 32)
+            else:
+                if plan.groups > 1:
+                    sums = tiles.add_groups(plan, sums, borrowed, warp >= plan.strips)
+                if warp < plan.strips:
+                    if splits == 1:
+                        tiles.store(plan, sums, corner, factors, y, strips)
+                    else:
+                        tile, part = _divmod(piece, splits)
+                        share = (partials, counters, tile * plan.strips + warp, part, splits)
+                        tiles.store_part(plan, sums, corner, factors, y, strips, share)
+                if plan.groups > 1:  # only now are its reads sure to have ended
+                    channel.release(xs[0], xs[1], True)
+            if plan.borrowed_bytes:
+                xs = channel.advance(xs, plan.x_slots)

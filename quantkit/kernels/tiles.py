@@ -1,0 +1,101 @@
+"""How a tile's sums leave the wide loop: added up where several warps had a share, and stored.
+
+A *corner* is (this warp's strip, this lane's first token, the first token to store, the end of the tokens).
+The *factors* are (the address of the tokens' scales, this lane's gains, its bias).
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from quantkit.kernels import epilogue, ptx, scratch
+from quantkit.kernels.ptx import Registers, Value
+
+
+@gluon.jit
+def add_groups(plan: gl.constexpr, sums: Registers, memory: Value, is_second: Value) -> Registers:
+    """The first group gets the total, through `memory`."""
+    THREADS: gl.constexpr = 32 * plan.strips  # in a group
+    mine, theirs = memory + 16 * (ptx.thread() % THREADS), ()
+    for i in gl.static_range(0, len(sums), 4):
+        ptx.store("shared", mine + 4 * THREADS * i, sums[i : i + 4], when=is_second)
+    ptx.sync_threads(1, 2 * THREADS)
+    for i in gl.static_range(0, len(sums), 4):
+        theirs += ptx.load("shared", mine + 4 * THREADS * i, 4, gl.float32, when=~is_second)
+    return epilogue.add(sums, theirs)
+
+
+@gluon.jit
+def _add_parts(plan: gl.constexpr, address: Value, parts: Value) -> Registers:
+    """A lane's sums for `tokens_added` tokens, in the order of the parts, with four of those in flight."""
+    COUNT: gl.constexpr = plan.tokens_added // 2
+    total = ptx.zeros(COUNT, None)
+    for first in range(0, parts, 4):
+        loaded = ()
+        for part in gl.static_range(4):
+            for i in gl.static_range(0, COUNT, 4):
+                at = address + ((first + part) * (64 * plan.tokens) + 128 * i)
+                loaded += ptx.load("global.cg", at, 4, gl.float32, when=first + part < parts)
+        for part in gl.static_range(4):
+            total = epilogue.add(total, loaded[part * COUNT : (part + 1) * COUNT])
+    return total
+
+
+@gluon.jit
+def _pairs(plan: gl.constexpr, sums: Registers, token: Value, tokens: Value, factors: Registers) -> Registers:
+    token_scales, gains, shift = factors
+    return epilogue.outputs(
+        sums, gains, epilogue.load_token_scales(plan, token_scales, token, tokens), shift, plan.half
+    )
+
+
+@gluon.jit
+def store(plan: gl.constexpr, sums: Registers, corner: Registers, factors: Registers, y: Value, strips: Value) -> None:
+    """Straight from the registers, in runs of 32 bytes."""
+    strip, token, first, tokens = corner
+    tokens = gl.where(strip < strips, tokens, 0)
+    out = y + (strip * 32 + (ptx.thread() & 28)) + token.to(gl.int64) * strips * 32
+    for at in gl.static_range(0, 2 * len(sums), 8):
+        pairs = _pairs(plan, sums[at // 2 : at // 2 + 4], token + at, tokens, factors)
+        for i in gl.static_range(2):
+            inside = (at + i >= first - token) & (at + i < tokens - token)
+            ptx.store("global", out + i * 32 * strips, (pairs[i],), when=inside)
+        out = ptx.pin((out + 256 * strips,))[0]  # or every offset is worked out before the main loop, and spills
+
+
+@gluon.jit
+def store_part(
+    plan: gl.constexpr,
+    sums: Registers,
+    corner: Registers,
+    factors: Registers,
+    y: Value,
+    strips: Value,
+    share: Registers,
+) -> None:
+    """Leave one part of a strip's sums in global memory. The last warp to do so adds them up and stores them."""
+    strip, token, first, tokens = corner
+    partials, counters, index, part, parts = share
+    ours = partials + (index * parts * (64 * plan.tokens) + 16 * (ptx.thread() & 31))
+    for i in gl.static_range(0, len(sums), 4):
+        ptx.store("global.cg", ours + (part * (64 * plan.tokens) + 128 * i), sums[i : i + 4])
+    if scratch.is_last(counters + 4 * index, parts):
+        for at in range(0, plan.tokens, plan.tokens_added):
+            total = _add_parts(plan, ours + 64 * at, parts)
+            store(plan, total, (strip, token + at, first, tokens), factors, y, strips)
+
+
+@gluon.jit
+def stage(plan: gl.constexpr, sums: Registers, corner: Registers, factors: Registers, slot: Value) -> None:
+    """Into shared memory, from where whole lines leave while the next tile is multiplied.
+
+    Four strips make a box like a cell of x: 128 bytes a token, whose 16-byte runs are swizzled by the token.
+    """
+    _, token, first, tokens = corner
+    warp = ptx.warp_and_lane()[0]
+    box, rows = slot + warp // 4 * plan.x_cell_bytes, (token - first, token - first + 1)
+    to = [box + 128 * row + ((warp % 4 * 32 + (ptx.thread() & 28)) ^ (row & 7) * 16) for row in rows]
+    for at in gl.static_range(0, plan.tokens, 8):
+        pairs = _pairs(plan, sums[at // 2 : at // 2 + 4], token + at, tokens, factors)
+        for i in gl.static_range(2):
+            ptx.store("shared", to[i] + 128 * at, (pairs[i],), when=rows[i] >= -at)
+    ptx.publish_stores()
