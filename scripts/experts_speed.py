@@ -38,7 +38,7 @@ def main() -> None:
         for path in ("grouped_mm", "batched_mm", args.format):
             config._experts_implementation_internal = path
             run = functools.partial(experts.forward, quantised) if path == args.format else dense
-            times[path] = time_calls([functools.partial(run, x, chosen, weights) for chosen in routings])
+            times[path] = time_calls([functools.partial(run, x, chosen, weights) for chosen in routings])[0]
         print(f"{tokens} tokens:", ", ".join(f"{path} {us:.1f} us" for path, us in times.items()))
 
 

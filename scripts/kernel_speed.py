@@ -11,11 +11,17 @@ from quantkit.evaluate.shapes import random_layer
 from quantkit.evaluate.timing import cold_copies, time_calls
 
 
-def time_row(name: str, shape: tuple[int, int], token_counts: list[int]) -> list[float]:
-    layer = PEERS[name](*shape) if name in PEERS else random_layer(shape, None if name == "bf16" else name)
-    copies = cold_copies(layer)
-    inputs = (torch.randn(tokens, shape[1], dtype=torch.bfloat16, device="cuda") for tokens in token_counts)
-    return [time_calls([functools.partial(twin, x) for twin in copies]) for x in inputs]
+def time_shape(names: list[str], shape: tuple[int, int], token_counts: list[int]) -> torch.Tensor:
+    """[names, token counts]."""
+    layers = [
+        PEERS[name](*shape) if name in PEERS else random_layer(shape, None if name == "bf16" else name)
+        for name in names
+    ]
+    rivals, times = [cold_copies(layer) for layer in layers], []
+    for tokens in token_counts:
+        x = torch.randn(tokens, shape[1], dtype=torch.bfloat16, device="cuda")
+        times.append(time_calls(*([functools.partial(twin, x) for twin in copies] for copies in rivals)))
+    return torch.tensor(times).T
 
 
 def main() -> None:
@@ -29,18 +35,19 @@ def main() -> None:
     args = parser.parse_args()
 
     print(f"{torch.cuda.get_device_name()}: microseconds at {' / '.join(map(str, args.tokens))} tokens")
-    times: dict[str, list[list[float]]] = {name: [] for name in ["bf16", *args.peers, *args.formats]}
+    names, tables = ["bf16", *args.peers, *args.formats], []
     for shape in args.shapes:
         n, k = map(int, shape.split("x"))
-        for name, rows in times.items():
-            rows.append(time_row(name, (n, k), args.tokens))
-            print(f"{shape:12} {name:9}", " / ".join(f"{us:.1f}" for us in rows[-1]), flush=True)
+        tables.append(time_shape(names, (n, k), args.tokens))
+        for name, row in zip(names, tables[-1], strict=True):
+            print(f"{shape:12} {name:9}", " / ".join(f"{us:.2f}" for us in row), flush=True)
 
-    rivals = torch.tensor([times[name] for name in args.peers or ["bf16"]]).amin(0)
-    print(f"Geometric mean of the speed-up over {'the fastest peer' if args.peers else 'bf16'}:")
+    times = dict(zip(names, torch.stack(tables, 1), strict=True))  # each [shapes, token counts]
+    fastest = torch.stack([times[name] for name in args.peers or ["bf16"]]).amin(0)
+    print(f"Speed-up over {'the fastest peer' if args.peers else 'bf16'}, as geometric mean (worst):")
     for name in args.formats:
-        ratios = (rivals / torch.tensor(times[name])).T.tolist()
-        print(f"{name:9}", " / ".join(f"{statistics.geometric_mean(column):.2f}" for column in ratios))
+        columns = (fastest / times[name]).T.tolist()
+        print(f"{name:9}", " / ".join(f"{statistics.geometric_mean(c):.2f} ({min(c):.2f})" for c in columns))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Other projects' symmetric int4 kernels, groups of 128, as modules with random weights. For kernel_speed.py.
 
-`humming` needs the package humming-kernels.
+`humming` needs the package humming-kernels, and `gemlite` the package gemlite.
 """
 
 import json
@@ -56,4 +56,20 @@ def _humming_product(config: object, x: Tensor, packed: Tensor, scales: Tensor, 
     )
 
 
-PEERS = {"torch": TorchInt4, "humming": Humming}
+class GemLite(nn.Module):
+    """With the launch settings that it ships for the card, and its own tuning where it has none."""
+
+    def __init__(self, n: int, k: int) -> None:
+        import gemlite
+
+        super().__init__()
+        gemlite.set_kernel_caching(True)  # or one token costs a second kernel, which zeroes the output
+        codes, scales = _codes_and_scales(n, k)
+        self.layer = gemlite.GemLiteLinear(4, GROUP, k, n, gemlite.DType.BF16, gemlite.DType.BF16)
+        self.layer.pack(codes, scales, torch.full_like(scales, 8))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x)
+
+
+PEERS = {"torch": TorchInt4, "humming": Humming, "gemlite": GemLite}

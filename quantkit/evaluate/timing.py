@@ -24,24 +24,30 @@ def cold_copies(layer: nn.Module) -> list[nn.Module]:
 def time_layer(layer: nn.Linear, tokens: int, dtype: torch.dtype = torch.bfloat16) -> float:
     """Microseconds for `layer(x)`."""
     x = torch.randn(tokens, layer.in_features, dtype=dtype, device=layer.weight.device)
-    return time_calls([functools.partial(twin, x) for twin in cold_copies(layer)])
+    return time_calls([functools.partial(twin, x) for twin in cold_copies(layer)])[0]
 
 
 @torch.no_grad()
-def time_calls(calls: Sequence[Callable[[], object]]) -> float:
-    """Microseconds a call when they run back to back in one CUDA graph: the median of its replays."""
-    calls = [*calls] * -(-MIN_CALLS // len(calls))
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+def time_calls(*rivals: Sequence[Callable[[], object]]) -> list[float]:
+    """Microseconds a call when each rival's run back to back in a CUDA graph: the median of its replays.
+
+    The rivals take turns, so all meet the same clock, which moves by a tenth at the card's power limit.
+    """
+    stream, graphs = torch.cuda.Stream(), []
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        calls[0]()  # compiles
-        graph.capture_begin()
-        for call in calls:
-            call()
-        graph.capture_end()
+        for calls in rivals:
+            calls[0]()  # compiles
+            graph, repeated = torch.cuda.CUDAGraph(), [*calls] * -(-MIN_CALLS // len(calls))
+            graph.capture_begin()
+            for call in repeated:
+                call()
+            graph.capture_end()
+            graphs.append((graph, len(repeated)))
         marks = []
-        for _ in range(REPLAYS + 1):
+        for graph, _ in graphs * (REPLAYS + 1):
             graph.replay()
             marks.append(stream.record_event(torch.cuda.Event(enable_timing=True)))
     stream.synchronize()
-    return 1e3 * statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) / len(calls)
+    spans = [a.elapsed_time(b) for a, b in itertools.pairwise(marks[len(graphs) - 1 :])]  # the first round warms up
+    return [1e3 * statistics.median(spans[i :: len(graphs)]) / count for i, (_, count) in enumerate(graphs)]
