@@ -95,7 +95,20 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any) -> None
     """Run a loaded kernel on its device's current stream, skipping Triton's per-call binding of arguments."""
     previous = torch.cuda._exchange_device(device.index)
     try:
-        kernel[programs, 1, 1](*args, None, stream=current_stream(device))  # None stands for the plan
+        # The first Nones are Triton's profiling hooks, and the last stands for the plan.
+        kernel.run(
+            programs,
+            1,
+            1,
+            current_stream(device),
+            kernel.function,
+            kernel.packed_metadata,
+            None,
+            None,
+            None,
+            *args,
+            None,
+        )
     finally:
         torch.cuda._maybe_exchange_device(previous)
 

@@ -268,6 +268,10 @@ def narrow(
     ends = ring.create(plan, memory + plan.rings_offset, team, member, lane)
     ahead = (first, 0 * first, 0 * first)
     ahead = _request(plan, ends[0], weight, ahead, lane, member == 0)  # weights do not depend on the kernel before
+    if plan.defers_scales:
+        fragment = one_token.fragments(plan, rows, notes, lane)
+    else:  # a lane points ldmatrix at eight columns of one token, and absent tokens repeat the last one
+        fragment = rows + gl.minimum(lane & 7, tokens - 1) * plan.pitch + (lane >> 3) * 16
     ptx.wait_for_previous_kernel(plan.card.overlaps)
     for token in range(1 if plan.one_token else tokens):
         prologue.copy_row(plan, rows + token * plan.pitch, x + token * plan.row_bytes)
@@ -278,10 +282,6 @@ def narrow(
         prologue.normalise(plan, rows, rows + tokens * plan.pitch, memory, tokens, epsilon)
     if plan.one_token:
         one_token.prepare(plan, rows, notes)
-    if plan.defers_scales:
-        fragment = one_token.fragments(plan, rows, notes, lane)
-    else:  # a lane points ldmatrix at eight columns of one token, and absent tokens repeat the last one
-        fragment = rows + gl.minimum(lane & 7, tokens - 1) * plan.pitch + (lane >> 3) * 16
     ptx.sync_threads(0, 32 * plan.warps)
 
     partials, leads = 512 * plan.members * team + 16 * lane, member == team % plan.members

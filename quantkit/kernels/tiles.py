@@ -1,6 +1,6 @@
 """How a tile's sums leave the wide loop: added up where several warps had a share, and stored.
 
-A *corner* is (this warp's strip, this lane's first token, the first token to store, the end of the tokens).
+A *corner* is (this warp's strip, the tile's first token, the end of the tokens).
 The *factors* are (the address of the tokens' scales, this lane's gains, its bias).
 """
 
@@ -9,6 +9,12 @@ from triton.experimental.gluon import language as gl
 
 from quantkit.kernels import epilogue, ptx, scratch
 from quantkit.kernels.ptx import Registers, Value
+
+
+@gluon.jit
+def box_start(plan: gl.constexpr, token: Value, tokens: Value) -> Value:
+    """Where the box meant for `token` onwards starts. The last moves back, since rows past x copy slowly."""
+    return gl.maximum(0, gl.minimum(token, tokens - plan.box_tokens))
 
 
 @gluon.jit
@@ -51,15 +57,17 @@ def _pairs(plan: gl.constexpr, sums: Registers, token: Value, tokens: Value, fac
 @gluon.jit
 def store(plan: gl.constexpr, sums: Registers, corner: Registers, factors: Registers, y: Value, strips: Value) -> None:
     """Straight from the registers, in runs of 32 bytes."""
-    strip, token, first, tokens = corner
-    tokens = gl.where(strip < strips, tokens, 0)
-    out = y + (strip * 32 + (ptx.thread() & 28)) + token.to(gl.int64) * strips * 32
-    for at in gl.static_range(0, 2 * len(sums), 8):
-        pairs = _pairs(plan, sums[at // 2 : at // 2 + 4], token + at, tokens, factors)
-        for i in gl.static_range(2):
-            inside = (at + i >= first - token) & (at + i < tokens - token)
-            ptx.store("global", out + i * 32 * strips, (pairs[i],), when=inside)
-        out = ptx.pin((out + 256 * strips,))[0]  # or every offset is worked out before the main loop, and spills
+    strip, first, tokens = corner
+    lane, end = ptx.thread() & 31, gl.where(strip < strips, tokens, 0)
+    for box in gl.static_range(0, 2 * len(sums), plan.box_tokens):
+        token = ptx.pin((box_start(plan, first + box, tokens) + 2 * (lane & 3),))[0]
+        out = y + (strip * 32 + (lane & 28)) + token.to(gl.int64) * strips * 32
+        for at in gl.static_range(0, plan.box_tokens, 8):
+            pairs = _pairs(plan, sums[(box + at) // 2 : (box + at) // 2 + 4], token + at, tokens, factors)
+            for i in gl.static_range(2):
+                inside = (at + i >= first + box - token) & (at + i < end - token)
+                ptx.store("global", out + i * 32 * strips, (pairs[i],), when=inside)
+            out = ptx.pin((out + 256 * strips,))[0]  # or every offset is worked out before the main loop, and spills
 
 
 @gluon.jit
@@ -73,7 +81,7 @@ def store_part(
     share: Registers,
 ) -> None:
     """Leave one part of a strip's sums in global memory. The last warp to do so adds them up and stores them."""
-    strip, token, first, tokens = corner
+    strip, first, tokens = corner
     partials, counters, index, part, parts = share
     ours = partials + (index * parts * (64 * plan.tokens) + 16 * (ptx.thread() & 31))
     for i in gl.static_range(0, len(sums), 4):
@@ -81,21 +89,23 @@ def store_part(
     if scratch.is_last(counters + 4 * index, parts):
         for at in range(0, plan.tokens, plan.tokens_added):
             total = _add_parts(plan, ours + 64 * at, parts)
-            store(plan, total, (strip, token + at, first, tokens), factors, y, strips)
+            store(plan, total, (strip, first + at, tokens), factors, y, strips)
 
 
 @gluon.jit
 def stage(plan: gl.constexpr, sums: Registers, corner: Registers, factors: Registers, slot: Value) -> None:
     """Into shared memory, from where whole lines leave while the next tile is multiplied.
 
-    Four strips make a box like a cell of x: 128 bytes a token, whose 16-byte runs are swizzled by the token.
+    Four strips are laid out like a cell of x: 128 bytes a token, whose 16-byte runs are swizzled by the token.
     """
-    _, token, first, tokens = corner
-    warp = ptx.warp_and_lane()[0]
-    box, rows = slot + warp // 4 * plan.x_cell_bytes, (token - first, token - first + 1)
-    to = [box + 128 * row + ((warp % 4 * 32 + (ptx.thread() & 28)) ^ (row & 7) * 16) for row in rows]
-    for at in gl.static_range(0, plan.tokens, 8):
-        pairs = _pairs(plan, sums[at // 2 : at // 2 + 4], token + at, tokens, factors)
-        for i in gl.static_range(2):
-            ptx.store("shared", to[i] + 128 * at, (pairs[i],), when=rows[i] >= -at)
+    _, first, tokens = corner
+    warp, lane = ptx.warp_and_lane()
+    cell, column = slot + warp // 4 * plan.x_cell_bytes, warp % 4 * 32 + (lane & 28)
+    for box in gl.static_range(0, plan.tokens, plan.box_tokens):
+        row = box_start(plan, first + box, tokens) - first + 2 * (lane & 3)
+        to = [cell + 128 * (row + i) + (column ^ (row + i & 7) * 16) for i in (0, 1)]
+        for at in gl.static_range(0, plan.box_tokens, 8):
+            pairs = _pairs(plan, sums[(box + at) // 2 : (box + at) // 2 + 4], first + row + at, tokens, factors)
+            for i in gl.static_range(2):
+                ptx.store("shared", to[i] + 128 * at, (pairs[i],), when=row + at + i >= box)
     ptx.publish_stores()

@@ -14,23 +14,31 @@ from quantkit.kernels.wide import Wide
 CELL_TIMES = {
     (16, 4, 1): 0.084,
     (16, 4, 2): 0.09,
-    (16, 16, 1): 0.32,
+    (16, 8, 2): 0.16,
     (32, 4, 1): 0.093,
     (32, 4, 2): 0.1,
+    (32, 8, 2): 0.18,
     (64, 4, 1): 0.124,
     (64, 4, 2): 0.13,
+    (64, 8, 2): 0.225,
+    (80, 4, 2): 0.145,
     (96, 4, 2): 0.158,
+    (112, 4, 2): 0.172,
     (128, 4, 2): 0.186,
     (96, 8, 1): 0.28,
+    (112, 8, 1): 0.305,
     (128, 8, 1): 0.334,
+    (144, 8, 1): 0.36,
     (160, 8, 1): 0.39,
+    (176, 8, 1): 0.43,
     (192, 8, 1): 0.475,
+    (208, 8, 1): 0.505,
     (224, 8, 1): 0.54,
     (256, 8, 1): 0.61,
 }
 MAX_SPLITS = 8
 # Each tile is a kernel to compile. Up to the last of these token counts, a layer keeps to the few that serve them best.
-COMMON_TOKENS, FEW = (12, 16, 24, 32, 64, 96, 128, 160, 192, 256, 300), 6
+COMMON_TOKENS, FEW = (9, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 256, 300), 6
 
 
 class Tiling(NamedTuple):
@@ -51,6 +59,11 @@ class Tiling(NamedTuple):
     @property
     def programs(self) -> int:
         return min(self.pieces, self.plan.places)
+
+    @property
+    def area(self) -> int:
+        """Strips times tokens."""
+        return self.columns * self.plan.strips * self.rows * self.plan.tokens
 
     @property
     def scratch_floats(self) -> int:
@@ -75,17 +88,18 @@ def cover(decoder: Decoder, half: str, card: Card, strips: int, records: int, to
     usable = plans(decoder, half, card, records)
     usable = _few(usable, records, strips) if tokens <= COMMON_TOKENS[-1] else usable
     options = functools.partial(tilings, usable, records, strips, tokens)
-    covers: list[tuple[Tiling, ...]] = []
-    for whole in options():
-        covers.append((whole,))
+    best: tuple[Tiling, ...] = (min(options(), key=_time),)
+    for whole in reversed([*options()]):
         plan, full = whole.plan, whole.pieces - whole.pieces % whole.plan.places
-        if plan.tokens >= 96 and 0 < full < whole.pieces:
-            if columns := full // whole.rows:
-                rest = min(options(first_strip=columns * plan.strips), key=_time)
-                covers.append((whole._replace(columns=columns), rest))
-            if rows := full // whole.columns:
-                covers.append((whole._replace(rows=rows), min(options(first_token=rows * plan.tokens), key=_time)))
-    return min(covers, key=lambda launches: _time(*launches))
+        columns, rows = full // whole.rows, full // whole.columns
+        for most, corner in [
+            (whole._replace(columns=columns), (columns * plan.strips, 0)),
+            (whole._replace(rows=rows), (0, rows * plan.tokens)),
+        ]:
+            # The rest is at best as quick for its size. Skipping on that keeps a new prompt length cheap to plan.
+            if 0 < most.pieces < whole.pieces and most.time * max(1, strips * tokens / most.area) < _time(*best):
+                best = min(best, (most, min(options(*corner), key=_time)), key=lambda launches: _time(*launches))
+    return best
 
 
 def tilings(
@@ -93,6 +107,8 @@ def tilings(
 ) -> Iterator[Tiling]:
     """The single launches that cover y from this corner on."""
     for plan in plans:
+        if plan.box_tokens > max(8, tokens):  # rows past x copy slowly
+            continue
         steps = records // (plan.unroll * plan.groups)
         columns, rows = math.ceil((strips - first_strip) / plan.strips), math.ceil((tokens - first_token) / plan.tokens)
         room = 1 if plan.stages_output else min(MAX_SPLITS, steps, plan.places // (columns * rows))
@@ -108,7 +124,7 @@ def plans(decoder: Decoder, half: str, card: Card, records: int) -> tuple[Wide, 
         if records % (2 * groups) or plan.x_slots < 4 or plan.step_bytes > 2200 or (tokens > 32 and plan.cells > 2):
             plan = replace(plan, unroll=1)
         # With fewer steps than slots, a warp could stage two tiles before another has staged one.
-        if strips == 8 and plan.cells == 2 and records // plan.unroll >= plan.x_slots:
+        if (strips, groups) == (8, 1) and plan.cells == 2 and records // plan.unroll >= plan.x_slots:
             plan = replace(plan, stages_output=True)
         if records % groups == 0 and min(plan.slots, plan.x_slots) >= 2 and plan.borrowed_bytes <= plan.x_slot_bytes:
             found.append(plan)
@@ -118,7 +134,10 @@ def plans(decoder: Decoder, half: str, card: Card, records: int) -> tuple[Wide, 
 @functools.cache
 def _few(plans: tuple[Wide, ...], records: int, strips: int) -> tuple[Wide, ...]:
     """Drop the tile that is missed least, until few are left."""
-    times = {plan: [min(map(_time, tilings((plan,), records, strips, n))) for n in COMMON_TOKENS] for plan in plans}
+    times = {
+        plan: [min(map(_time, tilings((plan,), records, strips, n)), default=math.inf) for n in COMMON_TOKENS]
+        for plan in plans
+    }
 
     def without(plan: Wide) -> float:
         return math.prod(map(min, zip(*(row for other, row in times.items() if other is not plan), strict=True)))

@@ -1,6 +1,6 @@
 """The loop for many tokens, on Hopper's `wgmma`.
 
-A program takes one tile after another, each of 4 to 16 strips by up to 256 tokens. Half of its warps multiply: each
+A program takes one tile after another, each of 4 or 8 strips by up to 256 tokens. Half of its warps multiply: each
 decodes a strip into the registers of the MMA's left operand. Of the other half, one brings weights, one brings x and
 one stores large tiles. Where tiles are few, more warps share the columns: groups within a program add up in shared
 memory, and programs in global memory.
@@ -68,22 +68,22 @@ class Wide(Steps):
         """ptxas wants one instruction to fit the 128 registers that a thread has before it takes more."""
         return self.tokens if self.tokens <= 192 else self.tokens // 2
 
-    @property
+    @cached_property
     def box_tokens(self) -> int:
-        """In one copy, which Triton's descriptors want to be a power of two."""
-        return self.tokens & -self.tokens
+        """In one copy. Triton's descriptors want a power of two, and x should have at least as many."""
+        return min(self.tokens // 2, math.gcd(self.tokens, 64))
 
     @property
     def tokens_added(self) -> int:
         """Of a split tile, at a time: as many as leave four parts' sums room in the registers."""
-        return math.gcd(self.tokens, 16 if self.warps == 16 else 64)
+        return math.gcd(self.tokens, 32 if self.warps == 16 else 64)
 
     @property
     def run_bytes(self) -> int:
         """Of one strip in a slot: a step for each group."""
         return self.groups * self.step_bytes
 
-    @property
+    @cached_property
     def slot_bytes(self) -> int:
         return self.strips * self.run_bytes
 
@@ -133,16 +133,14 @@ def _divmod(a: Value, b: Value) -> Registers:
 
 @gluon.jit
 def _locate(plan: gl.constexpr, piece: Value, grid: Registers) -> Registers:
-    """A piece of work as (first strip, first token to store, first token to load, first step, end step)."""
-    first_strip, first_token, columns, rows, tokens, steps, splits = grid
+    """A piece of work as (first strip, first token, first step, end step)."""
+    first_strip, first_token, columns, rows, steps, splits = grid
     tile, part = _divmod(piece, splits)
     # Four rows of tiles at a time go through the strips together, so that they share the weights in L2.
     band, within = _divmod(tile, 4 * columns)
     column, row = _divmod(within, gl.minimum(4, rows - 4 * band))
-    token = first_token + (4 * band + row) * plan.tokens
-    start = gl.maximum(0, gl.minimum(token, tokens - plan.tokens))  # the last tile moves back: copies past x are slow
     begin, end = _divmod(part * steps, splits)[0], _divmod((part + 1) * steps, splits)[0]
-    return first_strip + column * plan.strips, token, start, begin, end
+    return first_strip + column * plan.strips, first_token + (4 * band + row) * plan.tokens, begin, end
 
 
 @gluon.jit
@@ -156,7 +154,7 @@ def _strip_address(weight: Registers, strip: Value) -> Value:
 def _bring_weights(
     plan: gl.constexpr, weight: Registers, place: Registers, memory: Value, cursor: Registers
 ) -> Registers:
-    strip, _, _, begin, end = place
+    strip, _, begin, end = place
     for step in range(begin, end):
         barrier, slot = (
             channel.claim(cursor, plan.slot_bytes),
@@ -172,17 +170,21 @@ def _bring_weights(
 
 
 @gluon.jit
-def _bring_x(plan: gl.constexpr, place: Registers, memory: Value, cursor: Registers) -> Registers:
-    """Tokens past the last arrive as zeros."""
+def _bring_x(plan: gl.constexpr, place: Registers, tokens: Value, memory: Value, cursor: Registers) -> Registers:
+    """Boxes past the last token are left out. Whatever lies in their place only reaches sums that are not stored."""
     CELLS: gl.constexpr = plan.groups * plan.cells
-    _, _, token, begin, end = place
+    _, first, begin, end = place
+    boxes = (gl.minimum(plan.tokens, tokens - first) + plan.box_tokens - 1) // plan.box_tokens
     ptx.wait_for_previous_kernel(True)
     for step in range(begin, end):
-        barrier, slot = channel.claim(cursor, plan.x_slot_bytes), memory + cursor[1] * plan.x_slot_bytes
-        for cell in gl.static_range(CELLS):
-            for row in gl.static_range(0, plan.tokens, plan.box_tokens):
-                to, column = slot + (cell * plan.x_cell_bytes + 128 * row), (step * CELLS + cell) * 64
-                ptx.copy_box(to, ptx.tensor_map("wide", 0), column, token + row, barrier, when=ptx.one_lane())
+        barrier = channel.claim(cursor, boxes * (CELLS * 128 * plan.box_tokens))
+        for box in range(boxes):
+            token = tiles.box_start(plan, first + box * plan.box_tokens, tokens)
+            for cell in gl.static_range(CELLS):
+                to = memory + cursor[1] * plan.x_slot_bytes + cell * plan.x_cell_bytes + box * (128 * plan.box_tokens)
+                ptx.copy_box(
+                    to, ptx.tensor_map("wide", 0), (step * CELLS + cell) * 64, token, barrier, when=ptx.one_lane()
+                )
         cursor = channel.advance(cursor, plan.x_slots)
     if plan.borrowed_bytes:
         channel.claim(cursor, 0)
@@ -193,7 +195,7 @@ def _bring_x(plan: gl.constexpr, place: Registers, memory: Value, cursor: Regist
 @gluon.jit
 def _store_staged(plan: gl.constexpr, place: Registers, memory: Value, cursor: Registers) -> Registers:
     """What lies outside y is dropped."""
-    strip, token, _, _, steps = place
+    strip, token, _, steps = place
     slot = (cursor[1] + steps) % plan.x_slots
     ptx.sync_threads(STAGED, 32 * plan.warps + 32)
     for box in gl.static_range(plan.strips // 4):
@@ -286,7 +288,7 @@ def wide(
     ptx.let_next_kernel_start(True)
     warp, lane = ptx.warp_and_lane()
     memory, matrix = ptx.shared_memory(plan.kilobytes), (weight, strips, strip_bytes)
-    grid = (first_strip, first_token, columns, rows, tokens, steps, splits)
+    grid = (first_strip, first_token, columns, rows, steps, splits)
     program, pieces, programs = gl.program_id(0), columns * rows * splits, gl.num_programs(0)
     weights, xs = channel.start(memory + plan.barriers_offset), channel.start(memory + plan.barriers_offset + 128)
     if warp >= plan.warps:
@@ -301,7 +303,7 @@ def wide(
             channel.create(xs, plan.x_slots, plan.warps)
             ptx.pass_barrier(CREATED, 32 * (plan.warps + 2))
             for piece in range(program, pieces, programs):
-                xs = _bring_x(plan, _locate(plan, piece, grid), memory, xs)
+                xs = _bring_x(plan, _locate(plan, piece, grid), tokens, memory, xs)
         elif plan.stages_output and warp == plan.warps + 2:
             ptx.prefetch_tensor_map(ptx.tensor_map("wide", 1), when=ptx.one_lane())
             for piece in range(program, pieces, programs):
@@ -310,13 +312,13 @@ def wide(
         ptx.take_registers(plan.registers)
         ptx.sync_threads(CREATED, 32 * (plan.warps + 2))
         for piece in range(program, pieces, programs):
-            strip, first, token, begin, end = _locate(plan, piece, grid)
-            strip, token = strip + warp % plan.strips, token + 2 * (lane & 3)
+            strip, first, begin, end = _locate(plan, piece, grid)
+            strip += warp % plan.strips
             gains = load_gains(plan.decoder, _strip_address(matrix, strip) + steps * plan.run_bytes, lane)
             ptx.wait_for_previous_kernel(True)
             factors = (token_scales, gains, epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane))
             sums, weights, xs = _accumulate(plan, end - begin, memory, weights, xs)
-            corner, borrowed = (strip, token, first, tokens), memory + xs[1] * plan.x_slot_bytes
+            corner, borrowed = (strip, first, tokens), memory + xs[1] * plan.x_slot_bytes
             if plan.borrowed_bytes:
                 channel.wait(xs)
             if plan.stages_output:
