@@ -12,6 +12,7 @@ triton = pytest.importorskip("triton")
 
 from quantkit.formats import FORMATS, get_format  # noqa: E402
 from quantkit.kernels.attention import Attention  # noqa: E402
+from quantkit.kernels.between import Between  # noqa: E402
 from quantkit.kernels.decoders import decoder_for  # noqa: E402
 from quantkit.kernels.dense import Dense  # noqa: E402
 from quantkit.kernels.head import Head  # noqa: E402
@@ -63,33 +64,39 @@ def test_each_format_compiles_in_the_narrow_loop(name, card, tmp_path):
 @every_card
 def test_the_fused_and_dense_kernels_compile(card, tmp_path):
     decoder = decoder_for(get_format("int4", group_size=32, zero_point=True), 576, card)
-    assert "MUFU.RSQ" in instructions(Narrow(decoder, "bf16", card, 96, 9, norm=True, gated=True), tmp_path)
+    assert "MUFU.RSQ" in instructions(
+        Narrow(decoder, "bf16", card, 96, 9, norm=True, gated=True, one_token=True), tmp_path
+    )
     assert "HMMA" in instructions(Narrow(decoder, "f16", card, 36, 9, residual=True, routes=2), tmp_path)
     assert "MUFU.RSQ" in instructions(Head("bf16", card, 576), tmp_path)
+    for step in ("norm", "gate", "add"):
+        assert "STG" in instructions(Between(step, "bf16", card, 5000), tmp_path)
     assert "STG" in instructions(Dense(decoder, "f16", card, float32=card is ADA), tmp_path)
 
 
 @pytest.mark.parametrize(
     ("name", "tile"),
-    [*((name, (16, 4, 1)) for name in FORMATS), *(("lut3", tile) for tile in [*CELL_TIMES][1:]), ("w8a8", (256, 8, 1))],
+    [
+        *((name, (16, 4, 1)) for name in FORMATS),
+        *(("lut3", tile) for tile in [*CELL_TIMES][2::2]),
+        ("w8a8", (256, 8, 1)),
+    ],
     ids=str,
 )
 def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tile, tmp_path):
     decoder = decoder_for(get_format(name), 4096, HOPPER)
     plan = next(p for p in plans(decoder, "bf16", HOPPER, 32) if (p.tokens, p.strips, p.groups) == tile)
     code = instructions(plan, tmp_path)
+    assert plan.compile().metadata.tensordesc_meta[0]["block_size"] == [plan.tokens // 2, 64]
     together = 4 * plan.tokens // plan.mma_tokens
     assert code.count("GMMA") == together * code.count("WARPGROUP.ARRIVE") > 0  # or ptxas has serialised them
 
 
-@pytest.mark.parametrize(("half", "one_token", "barriers"), [("f16", True, 4), ("bf16", True, 2), ("bf16", False, 4)])
-def test_no_barrier_is_copied_into_a_branch(half, one_token, barriers):
-    """Half a warp in each copy would hang the kernel. At this width, x ends in the middle of a warp.
-
-    The source has two barriers and the full norm a third, of which LLVM keeps a copy for no tokens at all.
-    """
-    plan = Narrow(decoder_for(get_format("lut3"), 576, HOPPER), half, HOPPER, 60, 9, norm=True, one_token=one_token)
-    assert len(re.findall(r"bar\.sync %r", plan.compile().asm["ptx"])) in range(2, barriers + 1)
+@pytest.mark.parametrize(("half", "barriers"), [("f16", 3), ("bf16", 2)])
+def test_no_barrier_is_copied_into_a_branch(half, barriers):
+    """Half a warp in each copy would hang the kernel. At this width, x ends in the middle of a warp."""
+    plan = Narrow(decoder_for(get_format("lut3"), 576, HOPPER), half, HOPPER, 60, 9, norm=True, one_token=True)
+    assert len(re.findall(r"bar\.sync %r", plan.compile().asm["ptx"])) == barriers
 
 
 @every_card

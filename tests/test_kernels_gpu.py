@@ -138,6 +138,37 @@ def test_a_chain_in_a_graph_waits_for_each_input(tokens):
         assert torch.equal(y, want)
 
 
+@both_dtypes
+@pytest.mark.parametrize(("name", "n", "k"), [("lut3", 9024, 4224), ("int8", 200, 100)])
+@torch.no_grad()
+def test_a_product_with_its_neighbours(name, n, k, dtype):
+    layer, gains = make(name, n, k, dtype), inputs(k, dtype=dtype)
+    kernels = engine.engine_of(layer.description, layer.weight_prepared)
+    for tokens in (1, 3, 40):
+        x, residual = inputs(tokens, k, dtype=dtype) * 3, inputs(tokens, n // 2, dtype=dtype)
+        normed = F.rms_norm(x.float(), [k], gains.float(), 1e-5)
+        gate, up = F.linear(normed, layer.quantized().dequantize(), layer.bias.float()).chunk(2, 1)
+        want = F.silu(gate) * up + residual
+        got = kernels.fused(x, layer.weight_prepared, layer.bias, (gains, 1e-5), True, residual)
+        assert got is residual and error(got, want) < 1e-2
+
+
+@pytest.mark.parametrize("name", ["lut3", "int8", "w8a8"])
+def test_every_tile_whole_and_split(name, monkeypatch):
+    """Programs take several tiles each, and the last row and column of tiles are partly outside."""
+    from quantkit.kernels import tiling
+
+    for shape, tokens in [((9000, 1024), 601), ((200, 2048), 139)]:
+        layer, x = make(name, *shape), inputs(tokens, shape[1])
+        kernels = engine.engine_of(layer.description, layer.weight_prepared)
+        for plan in (
+            tiling.plans(kernels.decoder, "bf16", kernels.card, kernels.records) if kernels.card.has_wgmma else ()
+        ):
+            choice = max(tiling.tilings((plan,), kernels.records, kernels.strips, tokens), key=lambda t: t.splits)
+            monkeypatch.setattr(kernels, "_runner", lambda *_, c=choice, e=kernels, t=tokens: e._wide_runner((c,), t))
+            check(layer, x)
+
+
 def test_torch_compile_and_gradients():
     layer, x = make("int4", 96, 256), inputs(4, 256).requires_grad_()
     layer.bias.requires_grad_()

@@ -12,15 +12,15 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from quantkit.formats import Format, QuantWeight, Shape
 from quantkit.formats.activations import ACTIVATIONS
-from quantkit.kernels import scratch
+from quantkit.kernels import between, scratch
 from quantkit.kernels.decoders import decoder_for
 from quantkit.kernels.dense import Dense
 from quantkit.kernels.launch import HALVES, Card, address, launch, load
-from quantkit.kernels.layout import CELL, STRIP
-from quantkit.kernels.narrow import MAX_TOKENS, NO_EXTRAS, Extras, Narrow
+from quantkit.kernels.layout import STRIP
+from quantkit.kernels.narrow import NO_EXTRAS, Extras, Narrow
 from quantkit.kernels.tiling import Tiling, cover
 from quantkit.kernels.tokens import RoundTokens
-from quantkit.kernels.wide import BOX_LAYOUT, Wide
+from quantkit.kernels.wide import BOX_LAYOUT, NOMINAL_BOX
 
 MAX_PASSES = 4  # of the narrow loop, on a card without the wide one, before decoding the weight once is faster
 ROUTES_PER_EXPERT = 4  # likewise, above which reading an expert once a route loses
@@ -38,6 +38,7 @@ class CudaEngine:
         self.rows, self.columns = self.strips * STRIP, self.records * self.decoder.inputs  # with the padding
         self._runner = functools.lru_cache(1024)(self._choose_runner)
         self._narrow = functools.cache(self._plan_narrow)
+        self._fusing = functools.lru_cache(1024)(self._plan_fusing)
         scratch.reserve(device)
 
     def pack(self, weight: QuantWeight) -> Tensor:
@@ -76,18 +77,17 @@ class CudaEngine:
         gated: bool,
         residual: Tensor | None,
     ) -> Tensor | None:
-        padded = (self.rows, self.columns) != self.shape or self.strips % (1 + gated)
-        if len(x) > MAX_TOKENS or padded or self.format.activations or x.dtype not in HALVES:
+        if x.dtype not in HALVES:
             return None
-        steps = {"norm": norm is not None, "gated": gated, "residual": residual is not None}
-        plan = self._narrow(x.dtype, self.strips // (1 + gated), **steps, one_token=len(x) == 1)
-        if len(x) > plan.max_tokens:
-            return None
+        plan = self._fusing(x.dtype, len(x), norm is not None, gated, residual is not None)
+        if norm is not None and (plan is None or not plan.norm):
+            x = between.normalise(self.card, x, *norm)
+        if plan is None:
+            y = between.gate(self.card, self.linear(x, packed, bias)) if gated else self.linear(x, packed, bias)
+            return y if residual is None else between.add(self.card, y, residual)
         y = x.new_empty(len(x), plan.strips * STRIP) if residual is None else residual
-        gains, epsilon = norm or (None, 0.0)
-        pointers = x.data_ptr(), 0, packed.data_ptr(), address(bias), y.data_ptr()
-        extras = Extras(address(gains), epsilon)
-        launch(load(plan, self.device), plan.programs, self.device, *pointers, len(x), *extras)
+        extras = Extras(norm[0].data_ptr(), norm[1]) if norm is not None and plan.norm else NO_EXTRAS
+        self._launch_narrow(plan, (x.data_ptr(), 0, packed.data_ptr(), address(bias), y.data_ptr()), len(x), extras)
         return y
 
     def grouped(self, x: Tensor, chosen: Tensor, packed: Tensor, stride: int) -> Tensor:
@@ -99,8 +99,9 @@ class CudaEngine:
         if plan is not None and plan.max_tokens and 0 < routes <= ROUTES_PER_EXPERT * experts:
             x, scales = self._operand(x, routes // routes_per_row)
             pointers = x.data_ptr(), address(scales), packed.data_ptr(), 0, y.data_ptr()
-            extras = Extras(experts=chosen.data_ptr(), routes_per_row=routes_per_row)
-            launch(load(plan, self.device), routes * plan.programs, self.device, *pointers, 1, *extras)
+            self._launch_narrow(
+                plan, pointers, 1, Extras(experts=chosen.data_ptr(), routes_per_row=routes_per_row), routes
+            )
         elif routes:
             ranked, order = chosen.sort()
             ends = torch.searchsorted(ranked, torch.arange(experts, device=self.device), right=True, out_int32=True)
@@ -111,6 +112,20 @@ class CudaEngine:
 
     def _plan_narrow(self, dtype: torch.dtype, strips: int, **options: Any) -> Narrow:
         return Narrow(self.decoder, HALVES[dtype], self.card, strips, self.records, **options)
+
+    def _plan_fusing(self, dtype: torch.dtype, tokens: int, norm: bool, gated: bool, residual: bool) -> Narrow | None:
+        """Every program would repeat the norm, which pays for one token only."""
+        if (self.rows, self.columns) != self.shape or self.strips % (1 + gated) or self.format.activations:
+            return None
+        steps = {"norm": norm and tokens == 1, "gated": gated, "residual": residual}
+        plan = self._narrow(dtype, self.strips // (1 + gated), **steps, one_token=tokens == 1)
+        return plan if tokens <= plan.max_tokens else None
+
+    def _launch_narrow(
+        self, plan: Narrow, pointers: tuple[int, ...], tokens: int, extras: Extras, routes: int = 1
+    ) -> None:
+        """`pointers` are x, its scales, the weight, the bias and y. Eager calls skip the lookup that this makes."""
+        launch(load(plan, self.device), routes * plan.programs, self.device, *pointers, tokens, *extras)
 
     def _choose_runner(self, tokens: int, dtype: torch.dtype) -> Run | None:
         if dtype not in HALVES or tokens == 0:
@@ -140,12 +155,12 @@ class CudaEngine:
         sizes = tokens, self.strips, self.decoder.strip_bytes(self.records)
         launches = [(t.plan, load(t.plan, device), t.programs, t.scratch_floats, t[1:]) for t in tilings]
 
-        def boxes(plan: Wide, matrix: Tensor, width: int) -> TensorDescriptor:
-            return TensorDescriptor(matrix, [tokens, width], [width, 1], [plan.box_tokens, CELL], BOX_LAYOUT)
+        def boxes(matrix: Tensor, width: int) -> TensorDescriptor:
+            return TensorDescriptor(matrix, [tokens, width], [width, 1], NOMINAL_BOX, BOX_LAYOUT)
 
         def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
             for plan, kernel, programs, floats, grid in launches:
-                maps = boxes(plan, x, width), boxes(plan, y, self.rows) if plan.stages_output else 0
+                maps = boxes(x, width), boxes(y, self.rows) if plan.stages_output else 0
                 parts = y.new_empty(floats, dtype=torch.float32) if floats else None
                 pointers, shared = (scales, packed.data_ptr(), bias, y.data_ptr()), scratch.counters(device)
                 launch(kernel, programs, device, *maps, *pointers, *sizes, *grid, address(parts), shared)

@@ -49,7 +49,7 @@ class Narrow(Steps):
     card: Card
     strips: int  # of the output
     records: int  # in a strip
-    norm: bool = False  # x first goes through an RMS norm
+    norm: bool = False  # x, of one token, first goes through an RMS norm
     gated: bool = False  # the weight has twice the strips, and y = silu(first half) * second half
     residual: bool = False  # y is added to
     routes: int = 0  # experts that a token goes through; each (token, expert) then has programs of its own
@@ -72,7 +72,7 @@ class Narrow(Steps):
     @property
     def defers_norm(self) -> bool:
         """In fp16, x times the gains could overflow."""
-        return self.one_token and self.norm and self.half == "bf16"
+        return self.norm and self.half == "bf16"
 
     @property
     def decodes_quickly(self) -> bool:
@@ -264,7 +264,7 @@ def narrow(
         when = (member == 0) & (first < plan.strips) & ptx.one_lane()
         ptx.prefetch_bytes(_strip_address(plan, weight, first, 0), plan.prefetched_bytes, when=when)
     if plan.norm:
-        prologue.copy_row(plan, rows + tokens * plan.pitch, norm)
+        prologue.copy_row(plan, rows + plan.pitch, norm)
     ends = ring.create(plan, memory + plan.rings_offset, team, member, lane)
     ahead = (first, 0 * first, 0 * first)
     ahead = _request(plan, ends[0], weight, ahead, lane, member == 0)  # weights do not depend on the kernel before
@@ -279,7 +279,7 @@ def narrow(
         ahead = _request(plan, ends[0] + stage * plan.slot_bytes, weight, ahead, lane, member == 0)
     ptx.wait_for_copies()
     if plan.norm and not plan.defers_norm:
-        prologue.normalise(plan, rows, rows + tokens * plan.pitch, memory, tokens, epsilon)
+        prologue.normalise(plan, rows, memory, epsilon)
     if plan.one_token:
         one_token.prepare(plan, rows, notes)
     ptx.sync_threads(0, 32 * plan.warps)

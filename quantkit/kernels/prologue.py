@@ -25,27 +25,18 @@ def norm_factor(plan: gl.constexpr, squares: Value, epsilon: Value) -> Value:
 
 
 @gluon.jit
-def normalise(plan: gl.constexpr, rows: Value, gains: Value, scratch: Value, tokens: Value, epsilon: Value) -> None:
-    """RMS norm in place."""
+def normalise(plan: gl.constexpr, row: Value, scratch: Value, epsilon: Value) -> None:
+    """RMS norm of one token in place. Its gains are in the next row."""
     warp, lane = ptx.warp_and_lane()
-    for token in range(tokens):
-        squares = 0.0
-        for start in gl.static_range(0, plan.row_bytes, 512 * plan.warps):
-            at = start + 16 * ptx.thread()
-            inside = at < plan.row_bytes
-            squares += ptx.sum_of_squares(ptx.load("shared", rows + token * plan.pitch + at, 4, when=inside), plan.half)
-        squares = ptx.sum_over_lanes(squares, 32)
-        ptx.store("shared", scratch + 4 * (token * plan.warps + warp), (squares,), when=lane == 0)
+    squares = 0.0
+    for start in gl.static_range(0, plan.row_bytes, 512 * plan.warps):
+        at = start + 16 * ptx.thread()
+        squares += ptx.sum_of_squares(ptx.load("shared", row + at, 4, when=at < plan.row_bytes), plan.half)
+    ptx.store("shared", scratch + 4 * warp, (ptx.sum_over_lanes(squares, 32),), when=lane == 0)
     ptx.sync_threads(0, 32 * plan.warps)
-    for token in range(tokens):
-        factor = norm_factor(plan, scratch + 4 * token * plan.warps, epsilon)
-        for start in gl.static_range(0, plan.row_bytes, 512 * plan.warps):
-            at = start + 16 * ptx.thread()
-            inside = at < plan.row_bytes
-            words, gain = (
-                ptx.load("shared", rows + token * plan.pitch + at, 4, when=inside),
-                ptx.load("shared", gains + at, 4, when=inside),
-            )
-            ptx.store(
-                "shared", rows + token * plan.pitch + at, ptx.rescale(words, factor, gain, plan.half), when=inside
-            )
+    factor = norm_factor(plan, scratch, epsilon)
+    for start in gl.static_range(0, plan.row_bytes, 512 * plan.warps):
+        at = start + 16 * ptx.thread()
+        inside = at < plan.row_bytes
+        words, gains = [ptx.load("shared", row + offset + at, 4, when=inside) for offset in (0, plan.pitch)]
+        ptx.store("shared", row + at, ptx.rescale(words, factor, gains, plan.half), when=inside)

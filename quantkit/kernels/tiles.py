@@ -32,8 +32,8 @@ def add_groups(plan: gl.constexpr, sums: Registers, memory: Value, is_second: Va
 
 @gluon.jit
 def _add_parts(plan: gl.constexpr, address: Value, parts: Value) -> Registers:
-    """A lane's sums for `tokens_added` tokens, in the order of the parts, with four of those in flight."""
-    COUNT: gl.constexpr = plan.tokens_added // 2
+    """A lane's sums for one box of tokens, in the order of the parts, with four of those in flight."""
+    COUNT: gl.constexpr = plan.box_tokens // 2
     total = ptx.zeros(COUNT, None)
     for first in range(0, parts, 4):
         loaded = ()
@@ -87,7 +87,7 @@ def store_part(
     for i in gl.static_range(0, len(sums), 4):
         ptx.store("global.cg", ours + (part * (64 * plan.tokens) + 128 * i), sums[i : i + 4])
     if scratch.is_last(counters + 4 * index, parts):
-        for at in range(0, plan.tokens, plan.tokens_added):
+        for at in range(0, plan.tokens, plan.box_tokens):
             total = _add_parts(plan, ours + 64 * at, parts)
             store(plan, total, (strip, first + at, tokens), factors, y, strips)
 

@@ -111,7 +111,7 @@ def tilings(
             continue
         steps = records // (plan.unroll * plan.groups)
         columns, rows = math.ceil((strips - first_strip) / plan.strips), math.ceil((tokens - first_token) / plan.tokens)
-        room = 1 if plan.stages_output else min(MAX_SPLITS, steps, plan.places // (columns * rows))
+        room = 1 if plan.stages_output or plan.tokens > 128 else min(MAX_SPLITS, steps, plan.places // (columns * rows))
         for splits in {1, max(1, room // 2), max(1, room)}:
             yield Tiling(plan, steps, first_strip, first_token, columns, rows, splits)
 
@@ -121,7 +121,12 @@ def plans(decoder: Decoder, half: str, card: Card, records: int) -> tuple[Wide, 
     found = []
     for tokens, strips, groups in CELL_TIMES:
         plan = Wide(decoder, half, card, tokens, 2, strips, groups)
-        if records % (2 * groups) or plan.x_slots < 4 or plan.step_bytes > 2200 or (tokens > 32 and plan.cells > 2):
+        if (
+            records % (2 * groups)
+            or plan.x_slots < 4
+            or plan.step_bytes > 2200
+            or (plan.cells > 2 and (tokens > 32 or plan.warps > 8))
+        ):
             plan = replace(plan, unroll=1)
         # With fewer steps than slots, a warp could stage two tiles before another has staged one.
         if (strips, groups) == (8, 1) and plan.cells == 2 and records // plan.unroll >= plan.x_slots:

@@ -6,7 +6,6 @@ one stores large tiles. Where tiles are few, more warps share the columns: group
 memory, and programs in global memory.
 """
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -20,6 +19,7 @@ from quantkit.kernels.layout import CELL, Decoder, Steps, load_gains, load_step
 from quantkit.kernels.ptx import Registers, Value
 
 BOX_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+NOMINAL_BOX = [8, CELL]  # Triton's types want powers of two, so only its launcher learns the true size
 SPARE_REGISTERS = gl.constexpr(32)
 CREATED, STAGED = gl.constexpr(0), gl.constexpr(2)  # barriers. `tiles.add_groups` has the one between.
 
@@ -70,13 +70,8 @@ class Wide(Steps):
 
     @cached_property
     def box_tokens(self) -> int:
-        """In one copy. Triton's descriptors want a power of two, and x should have at least as many."""
-        return min(self.tokens // 2, math.gcd(self.tokens, 64))
-
-    @property
-    def tokens_added(self) -> int:
-        """Of a split tile, at a time: as many as leave four parts' sums room in the registers."""
-        return math.gcd(self.tokens, 32 if self.warps == 16 else 64)
+        """In one copy. x should have at least as many."""
+        return self.tokens // 2
 
     @property
     def run_bytes(self) -> int:
@@ -119,9 +114,12 @@ class Wide(Steps):
         return 1024 * self.kilobytes - 256
 
     def compile(self) -> Any:
-        descriptor = f"tensordesc<fp16[{self.box_tokens}, {CELL}],{BOX_LAYOUT!r}>"  # copies ignore the type
+        descriptor = f"tensordesc<fp16{NOMINAL_BOX},{BOX_LAYOUT!r}>"  # copies ignore the type
         types = {"x": descriptor, "y_boxes": descriptor if self.stages_output else "i32"}
-        return build(wide, self, self.card, 2 * self.warps, (self.registers + SPARE_REGISTERS.value) // 2, types)
+        kernel = build(wide, self, self.card, 2 * self.warps, (self.registers + SPARE_REGISTERS.value) // 2, types)
+        for launchers_copy in kernel.metadata.tensordesc_meta:
+            launchers_copy["block_size"] = [self.box_tokens, CELL]
+        return kernel
 
 
 @gluon.jit
@@ -178,13 +176,11 @@ def _bring_x(plan: gl.constexpr, place: Registers, tokens: Value, memory: Value,
     ptx.wait_for_previous_kernel(True)
     for step in range(begin, end):
         barrier = channel.claim(cursor, boxes * (CELLS * 128 * plan.box_tokens))
-        for box in range(boxes):
-            token = tiles.box_start(plan, first + box * plan.box_tokens, tokens)
+        for box in gl.static_range(plan.tokens // plan.box_tokens):
+            token, when = tiles.box_start(plan, first + box * plan.box_tokens, tokens), ptx.one_lane() & (box < boxes)
             for cell in gl.static_range(CELLS):
                 to = memory + cursor[1] * plan.x_slot_bytes + cell * plan.x_cell_bytes + box * (128 * plan.box_tokens)
-                ptx.copy_box(
-                    to, ptx.tensor_map("wide", 0), (step * CELLS + cell) * 64, token, barrier, when=ptx.one_lane()
-                )
+                ptx.copy_box(to, ptx.tensor_map("wide", 0), (step * CELLS + cell) * 64, token, barrier, when=when)
         cursor = channel.advance(cursor, plan.x_slots)
     if plan.borrowed_bytes:
         channel.claim(cursor, 0)

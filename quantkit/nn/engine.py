@@ -40,7 +40,7 @@ class FusingEngine(Engine, Protocol):
         gated: bool,
         residual: Tensor | None,
     ) -> Tensor | None:
-        """`linear` of x [B, K] and its neighbours in one kernel, or None if they do not fit one.
+        """`linear` of x [B, K] and its neighbours in few kernels, or None to leave the neighbours to torch.
 
         `norm` is the gains and epsilon of an RMS norm before it. `gated` gives `silu(first half) * second half`.
         `residual` is added to in place. All are contiguous and of one dtype.
