@@ -87,7 +87,7 @@ def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tile, tmp
     decoder = decoder_for(get_format(name), 4096, HOPPER)
     plan = next(p for p in plans(decoder, "bf16", HOPPER, 32) if (p.tokens, p.strips, p.groups) == tile)
     code = instructions(plan, tmp_path)
-    assert plan.compile().metadata.tensordesc_meta[0]["block_size"] == [plan.tokens // 2, 64]
+    assert plan.compile().metadata.tensordesc_meta[0]["block_size"] == [plan.tokens // 16, plan.x_cells, 8, 64]
     together = 4 * plan.tokens // plan.mma_tokens
     assert code.count("GMMA") == together * code.count("WARPGROUP.ARRIVE") > 0  # or ptxas has serialised them
 

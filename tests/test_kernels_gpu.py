@@ -154,18 +154,20 @@ def test_a_product_with_its_neighbours(name, n, k, dtype):
 
 
 @pytest.mark.parametrize("name", ["lut3", "int8", "w8a8"])
-def test_every_tile_whole_and_split(name, monkeypatch):
+@pytest.mark.parametrize("share", range(4))
+def test_every_tile_whole_and_split(name, share, monkeypatch):
     """Programs take several tiles each, and the last row and column of tiles are partly outside."""
     from quantkit.kernels import tiling
 
     for shape, tokens in [((9000, 1024), 601), ((200, 2048), 139)]:
         layer, x = make(name, *shape), inputs(tokens, shape[1])
         kernels = engine.engine_of(layer.description, layer.weight_prepared)
-        for plan in (
-            tiling.plans(kernels.decoder, "bf16", kernels.card, kernels.records) if kernels.card.has_wgmma else ()
-        ):
+        if not kernels.card.has_wgmma:
+            pytest.skip("the wide loop needs Hopper")
+        for plan in tiling.plans(kernels.decoder, "bf16", kernels.card, kernels.records)[share::4]:
             choice = max(tiling.tilings((plan,), kernels.records, kernels.strips, tokens), key=lambda t: t.splits)
-            monkeypatch.setattr(kernels, "_runner", lambda *_, c=choice, e=kernels, t=tokens: e._wide_runner((c,), t))
+            run = kernels._wide_runner((choice,), tokens)
+            monkeypatch.setattr(kernels, "_runner", lambda *_, run=run: run)
             check(layer, x)
 
 

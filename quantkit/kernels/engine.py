@@ -8,11 +8,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from quantkit.formats import Format, QuantWeight, Shape
 from quantkit.formats.activations import ACTIVATIONS
-from quantkit.kernels import between, scratch
+from quantkit.kernels import between, boxes, scratch
 from quantkit.kernels.decoders import decoder_for
 from quantkit.kernels.dense import Dense
 from quantkit.kernels.launch import HALVES, Card, address, launch, load
@@ -20,7 +19,6 @@ from quantkit.kernels.layout import STRIP
 from quantkit.kernels.narrow import NO_EXTRAS, Extras, Narrow
 from quantkit.kernels.tiling import Tiling, cover
 from quantkit.kernels.tokens import RoundTokens
-from quantkit.kernels.wide import BOX_LAYOUT, NOMINAL_BOX
 
 MAX_PASSES = 4  # of the narrow loop, on a card without the wide one, before decoding the weight once is faster
 ROUTES_PER_EXPERT = 4  # likewise, above which reading an expert once a route loses
@@ -155,12 +153,9 @@ class CudaEngine:
         sizes = tokens, self.strips, self.decoder.strip_bytes(self.records)
         launches = [(t.plan, load(t.plan, device), t.programs, t.scratch_floats, t[1:]) for t in tilings]
 
-        def boxes(matrix: Tensor, width: int) -> TensorDescriptor:
-            return TensorDescriptor(matrix, [tokens, width], [width, 1], NOMINAL_BOX, BOX_LAYOUT)
-
         def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
             for plan, kernel, programs, floats, grid in launches:
-                maps = boxes(x, width), boxes(y, self.rows) if plan.stages_output else 0
+                maps = boxes.of_x(x, tokens, width), boxes.of_y(y, tokens, self.rows) if plan.stages_output else 0
                 parts = y.new_empty(floats, dtype=torch.float32) if floats else None
                 pointers, shared = (scales, packed.data_ptr(), bias, y.data_ptr()), scratch.counters(device)
                 launch(kernel, programs, device, *maps, *pointers, *sizes, *grid, address(parts), shared)

@@ -246,8 +246,8 @@ copy_bytes_once = _instruction(
 copy_bytes = _instruction("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];")
 prefetch_bytes = _instruction("cp.async.bulk.prefetch.L2.global [$0], $1;")
 prefetch_tensor_map = _instruction("prefetch.tensormap [$0];")
-copy_box = _instruction(  # destination, tensor map, column, row, barrier
-    "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {$2, $3}], [$4];"
+copy_box = _instruction(  # destination, tensor map, second and third coordinates of four, barrier
+    "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {0, $2, $3, 0}], [$4];"
 )
 publish_stores = _instruction("fence.proxy.async.shared::cta;")
 store_box = _instruction(  # source, tensor map, column, row
@@ -266,9 +266,8 @@ def wait_for_phase(emit: Emit, barrier: Value, parity: Value, can_sleep: bool = 
 
 
 @_template
-def tensor_map(emit: Emit, kernel: str, index: int) -> Value:
-    """The address of one of the descriptors that lead this kernel's parameters. Each has two sizes and two strides."""
-    return emit(f"mov.b64 $0, {kernel}_param_{5 * index}; cvta.param.u64 $0, $0;", [], I64, pure=True)
+def parameter_address(emit: Emit, kernel: str, index: int) -> Value:
+    return emit(f"mov.b64 $0, {kernel}_param_{index}; cvta.param.u64 $0, $0;", [], I64, pure=True)
 
 
 # Tensor cores. Of A (16 x 16), lane 4g + t holds rows g and g + 8 at columns 2t, 2t + 1, 2t + 8 and 2t + 9.

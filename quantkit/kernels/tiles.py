@@ -7,27 +7,25 @@ The *factors* are (the address of the tokens' scales, this lane's gains, its bia
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import epilogue, ptx, scratch
+from quantkit.kernels import boxes, epilogue, ptx, scratch
 from quantkit.kernels.ptx import Registers, Value
 
 
 @gluon.jit
-def box_start(plan: gl.constexpr, token: Value, tokens: Value) -> Value:
-    """Where the box meant for `token` onwards starts. The last moves back, since rows past x copy slowly."""
-    return gl.maximum(0, gl.minimum(token, tokens - plan.box_tokens))
-
-
-@gluon.jit
-def add_groups(plan: gl.constexpr, sums: Registers, memory: Value, is_second: Value) -> Registers:
+def add_groups(plan: gl.constexpr, sums: Registers, memory: Value, group: Value) -> Registers:
     """The first group gets the total, through `memory`."""
     THREADS: gl.constexpr = 32 * plan.strips  # in a group
-    mine, theirs = memory + 16 * (ptx.thread() % THREADS), ()
+    SIZE: gl.constexpr = 4 * THREADS * len(sums)
+    mine = memory + 16 * (ptx.thread() % THREADS)
     for i in gl.static_range(0, len(sums), 4):
-        ptx.store("shared", mine + 4 * THREADS * i, sums[i : i + 4], when=is_second)
-    ptx.sync_threads(1, 2 * THREADS)
-    for i in gl.static_range(0, len(sums), 4):
-        theirs += ptx.load("shared", mine + 4 * THREADS * i, 4, gl.float32, when=~is_second)
-    return epilogue.add(sums, theirs)
+        ptx.store("shared", mine + (group - 1) * SIZE + 4 * THREADS * i, sums[i : i + 4], when=group > 0)
+    ptx.sync_threads(1, 32 * plan.warps)
+    for other in gl.static_range(plan.groups - 1):
+        theirs = ()
+        for i in gl.static_range(0, len(sums), 4):
+            theirs += ptx.load("shared", mine + (other * SIZE + 4 * THREADS * i), 4, gl.float32, when=group == 0)
+        sums = epilogue.add(sums, theirs)
+    return sums
 
 
 @gluon.jit
@@ -60,7 +58,7 @@ def store(plan: gl.constexpr, sums: Registers, corner: Registers, factors: Regis
     strip, first, tokens = corner
     lane, end = ptx.thread() & 31, gl.where(strip < strips, tokens, 0)
     for box in gl.static_range(0, 2 * len(sums), plan.box_tokens):
-        token = ptx.pin((box_start(plan, first + box, tokens) + 2 * (lane & 3),))[0]
+        token = ptx.pin((boxes.start(plan, first + box, tokens) + 2 * (lane & 3),))[0]
         out = y + (strip * 32 + (lane & 28)) + token.to(gl.int64) * strips * 32
         for at in gl.static_range(0, plan.box_tokens, 8):
             pairs = _pairs(plan, sums[(box + at) // 2 : (box + at) // 2 + 4], token + at, tokens, factors)
@@ -96,13 +94,13 @@ def store_part(
 def stage(plan: gl.constexpr, sums: Registers, corner: Registers, factors: Registers, slot: Value) -> None:
     """Into shared memory, from where whole lines leave while the next tile is multiplied.
 
-    Four strips are laid out like a cell of x: 128 bytes a token, whose 16-byte runs are swizzled by the token.
+    Each four strips are a cell of y.
     """
     _, first, tokens = corner
     warp, lane = ptx.warp_and_lane()
-    cell, column = slot + warp // 4 * plan.x_cell_bytes, warp % 4 * 32 + (lane & 28)
+    cell, column = slot + warp // 4 * (128 * plan.tokens), warp % 4 * 32 + (lane & 28)
     for box in gl.static_range(0, plan.tokens, plan.box_tokens):
-        row = box_start(plan, first + box, tokens) - first + 2 * (lane & 3)
+        row = boxes.start(plan, first + box, tokens) - first + 2 * (lane & 3)
         to = [cell + 128 * (row + i) + (column ^ (row + i & 7) * 16) for i in (0, 1)]
         for at in gl.static_range(0, plan.box_tokens, 8):
             pairs = _pairs(plan, sums[(box + at) // 2 : (box + at) // 2 + 4], first + row + at, tokens, factors)

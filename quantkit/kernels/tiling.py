@@ -12,29 +12,30 @@ from quantkit.kernels.wide import Wide
 
 # The tiles, as (tokens, strips, groups), and the microseconds in which an H100's processor multiplies one cell of each.
 CELL_TIMES = {
-    (16, 4, 1): 0.084,
+    (16, 4, 1): 0.086,
     (16, 4, 2): 0.09,
-    (16, 8, 2): 0.16,
+    (16, 16, 1): 0.32,
     (32, 4, 1): 0.093,
     (32, 4, 2): 0.1,
-    (32, 8, 2): 0.18,
+    (32, 16, 1): 0.36,
     (64, 4, 1): 0.124,
     (64, 4, 2): 0.13,
     (64, 8, 2): 0.225,
+    (64, 16, 1): 0.44,
     (80, 4, 2): 0.145,
     (96, 4, 2): 0.158,
     (112, 4, 2): 0.172,
     (128, 4, 2): 0.186,
-    (96, 8, 1): 0.28,
-    (112, 8, 1): 0.305,
-    (128, 8, 1): 0.334,
-    (144, 8, 1): 0.36,
-    (160, 8, 1): 0.39,
-    (176, 8, 1): 0.43,
-    (192, 8, 1): 0.475,
-    (208, 8, 1): 0.505,
-    (224, 8, 1): 0.54,
-    (256, 8, 1): 0.61,
+    (96, 8, 1): 0.295,
+    (112, 8, 1): 0.32,
+    (128, 8, 1): 0.345,
+    (144, 8, 1): 0.375,
+    (160, 8, 1): 0.405,
+    (176, 8, 1): 0.45,
+    (192, 8, 1): 0.49,
+    (208, 8, 1): 0.53,
+    (224, 8, 1): 0.555,
+    (256, 8, 1): 0.63,
 }
 MAX_SPLITS = 8
 # Each tile is a kernel to compile. Up to the last of these token counts, a layer keeps to the few that serve them best.
@@ -107,7 +108,7 @@ def tilings(
 ) -> Iterator[Tiling]:
     """The single launches that cover y from this corner on."""
     for plan in plans:
-        if plan.box_tokens > max(8, tokens):  # rows past x copy slowly
+        if plan.box_tokens > max(8, tokens):  # it would read past x
             continue
         steps = records // (plan.unroll * plan.groups)
         columns, rows = math.ceil((strips - first_strip) / plan.strips), math.ceil((tokens - first_token) / plan.tokens)

@@ -1,6 +1,6 @@
 """The loop for many tokens, on Hopper's `wgmma`.
 
-A program takes one tile after another, each of 4 or 8 strips by up to 256 tokens. Half of its warps multiply: each
+A program takes one tile after another, each of 4 to 16 strips by up to 256 tokens. Half of its warps multiply: each
 decodes a strip into the registers of the MMA's left operand. Of the other half, one brings weights, one brings x and
 one stores large tiles. Where tiles are few, more warps share the columns: groups within a program add up in shared
 memory, and programs in global memory.
@@ -13,13 +13,11 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import channel, epilogue, ptx, tiles
+from quantkit.kernels import boxes, channel, epilogue, ptx, tiles
 from quantkit.kernels.launch import Card, build
 from quantkit.kernels.layout import CELL, Decoder, Steps, load_gains, load_step
 from quantkit.kernels.ptx import Registers, Value
 
-BOX_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-NOMINAL_BOX = [8, CELL]  # Triton's types want powers of two, so only its launcher learns the true size
 SPARE_REGISTERS = gl.constexpr(32)
 CREATED, STAGED = gl.constexpr(0), gl.constexpr(2)  # barriers. `tiles.add_groups` has the one between.
 
@@ -32,7 +30,7 @@ class Wide(Steps):
     tokens: int  # in a tile
     unroll: int  # records in a warp's step
     strips: int  # in a tile
-    groups: int = 1  # of warps. Two take turns at the steps.
+    groups: int = 1  # of warps. They take turns at the steps.
     stages_output: bool = False  # through a slot of x. Such a tile is never split.
 
     @property
@@ -83,16 +81,17 @@ class Wide(Steps):
         return self.strips * self.run_bytes
 
     @property
-    def x_cell_bytes(self) -> int:
-        return 2 * CELL * self.tokens
+    def x_cells(self) -> int:
+        """In a slot, which holds them in turn for each eight tokens."""
+        return self.groups * self.cells
 
     @property
     def x_slot_bytes(self) -> int:
-        return self.groups * self.cells * self.x_cell_bytes
+        return self.x_cells * self.tokens * 2 * CELL
 
     @property
     def borrowed_bytes(self) -> int:
-        """Of a slot of x, which stays empty after each piece for the staged output or the second group's sums."""
+        """Of a slot of x, which stays empty after each piece for the staged output or the other groups' sums."""
         return self.tokens * self.strips * (32 if self.stages_output else 64 * (self.groups - 1))
 
     @property
@@ -105,6 +104,11 @@ class Wide(Steps):
         return min(2 if self.cells >= 4 else 3, (self.barriers_offset - self.weights_offset) // self.slot_bytes)
 
     @property
+    def early_slots(self) -> int:
+        """Of weights, asked for before x can be. x would queue behind any more."""
+        return 2 if self.slot_bytes < 18_000 else 1
+
+    @property
     def weights_offset(self) -> int:
         """Shared memory holds x, the weights, and their barriers."""
         return self.x_slots * self.x_slot_bytes
@@ -114,11 +118,9 @@ class Wide(Steps):
         return 1024 * self.kilobytes - 256
 
     def compile(self) -> Any:
-        descriptor = f"tensordesc<fp16{NOMINAL_BOX},{BOX_LAYOUT!r}>"  # copies ignore the type
-        types = {"x": descriptor, "y_boxes": descriptor if self.stages_output else "i32"}
+        types = {"x": boxes.X_TYPE, "y_boxes": boxes.Y_TYPE if self.stages_output else "i32"}
         kernel = build(wide, self, self.card, 2 * self.warps, (self.registers + SPARE_REGISTERS.value) // 2, types)
-        for launchers_copy in kernel.metadata.tensordesc_meta:
-            launchers_copy["block_size"] = [self.box_tokens, CELL]
+        boxes.set_sizes(kernel, self.box_tokens, self.x_cells)
         return kernel
 
 
@@ -161,7 +163,7 @@ def _bring_weights(
         for i in gl.static_range(plan.strips):
             source = _strip_address(weight, strip + i) + step * plan.run_bytes
             ptx.copy_bytes(slot + i * plan.run_bytes, source, plan.run_bytes, barrier, when=ptx.one_lane())
-        if step == begin:  # weights do not depend on the kernel before, but x would queue behind any more
+        if step == begin + plan.early_slots - 1:  # weights do not depend on the kernel before
             ptx.wait_for_previous_kernel(True)
         cursor = channel.advance(cursor, plan.slots)
     return cursor
@@ -169,18 +171,16 @@ def _bring_weights(
 
 @gluon.jit
 def _bring_x(plan: gl.constexpr, place: Registers, tokens: Value, memory: Value, cursor: Registers) -> Registers:
-    """Boxes past the last token are left out. Whatever lies in their place only reaches sums that are not stored."""
-    CELLS: gl.constexpr = plan.groups * plan.cells
+    """A box past the last token is left out. Whatever lies in its place only reaches sums that are not stored."""
+    SIZE: gl.constexpr = plan.x_slot_bytes * plan.box_tokens // plan.tokens
     _, first, begin, end = place
-    boxes = (gl.minimum(plan.tokens, tokens - first) + plan.box_tokens - 1) // plan.box_tokens
+    count = 1 + ((first + plan.box_tokens < tokens) & (plan.box_tokens < plan.tokens)).to(gl.int32)
     ptx.wait_for_previous_kernel(True)
     for step in range(begin, end):
-        barrier = channel.claim(cursor, boxes * (CELLS * 128 * plan.box_tokens))
+        barrier, slot = channel.claim(cursor, count * SIZE), memory + cursor[1] * plan.x_slot_bytes
         for box in gl.static_range(plan.tokens // plan.box_tokens):
-            token, when = tiles.box_start(plan, first + box * plan.box_tokens, tokens), ptx.one_lane() & (box < boxes)
-            for cell in gl.static_range(CELLS):
-                to = memory + cursor[1] * plan.x_slot_bytes + cell * plan.x_cell_bytes + box * (128 * plan.box_tokens)
-                ptx.copy_box(to, ptx.tensor_map("wide", 0), (step * CELLS + cell) * 64, token, barrier, when=when)
+            token, when = boxes.start(plan, first + box * plan.box_tokens, tokens), ptx.one_lane() & (box < count)
+            ptx.copy_box(slot + box * SIZE, boxes.x_map(), token, step * plan.x_cells, barrier, when=when)
         cursor = channel.advance(cursor, plan.x_slots)
     if plan.borrowed_bytes:
         channel.claim(cursor, 0)
@@ -194,10 +194,10 @@ def _store_staged(plan: gl.constexpr, place: Registers, memory: Value, cursor: R
     strip, token, _, steps = place
     slot = (cursor[1] + steps) % plan.x_slots
     ptx.sync_threads(STAGED, 32 * plan.warps + 32)
-    for box in gl.static_range(plan.strips // 4):
+    for cell in gl.static_range(plan.strips // 4):
         for row in gl.static_range(0, plan.tokens, plan.box_tokens):
-            source = memory + slot * plan.x_slot_bytes + (box * plan.x_cell_bytes + 128 * row)
-            ptx.store_box(source, ptx.tensor_map("wide", 1), 16 * strip + 64 * box, token + row, when=ptx.one_lane())
+            source = memory + slot * plan.x_slot_bytes + 128 * (cell * plan.tokens + row)
+            ptx.store_box(source, boxes.y_map(), 16 * strip + 64 * cell, token + row, when=ptx.one_lane())
     ptx.wait_for_box_reads()
     channel.release(cursor[0], slot, True, plan.warps)
     return channel.advance((cursor[0], slot, cursor[2]), plan.x_slots)
@@ -205,14 +205,16 @@ def _store_staged(plan: gl.constexpr, place: Registers, memory: Value, cursor: R
 
 @gluon.jit
 def _multiply(plan: gl.constexpr, sums: Registers, a: Registers, x: Value) -> Registers:
-    # A matrix descriptor: the address in units of 16 bytes, 1024 bytes to the next eight tokens, a 128-byte swizzle.
-    b = (x >> 4).to(gl.uint32).to(gl.int64) | 0x4000_0040_0001_0000
+    # A matrix descriptor: the address in units of 16 bytes, the same to the next eight tokens, a 128-byte swizzle.
+    b = (x >> 4).to(gl.uint32).to(gl.int64) | (0x4000_0000_0001_0000 + (64 * plan.x_cells << 32))
     ptx.begin_wgmmas()
     for i in gl.static_range(4):
         before, sums = sums, ()
         for token in gl.static_range(0, plan.tokens, plan.mma_tokens):
             part = before[token // 2 : (token + plan.mma_tokens) // 2]
-            sums += ptx.wgmma(part, a[4 * i : 4 * i + 4], b + (2 * i + 8 * token), plan.decoder.operand or plan.half)
+            sums += ptx.wgmma(
+                part, a[4 * i : 4 * i + 4], b + (2 * i + 8 * token * plan.x_cells), plan.decoder.operand or plan.half
+            )
     ptx.commit_wgmmas()
     return sums
 
@@ -235,7 +237,7 @@ def _accumulate(plan: gl.constexpr, steps: Value, memory: Value, weights: Regist
     warp, lane = ptx.warp_and_lane()
     group = warp // plan.strips if plan.groups > 1 else 0
     my_weights = memory + plan.weights_offset + warp % plan.strips * plan.run_bytes + group * plan.step_bytes
-    my_x, previous = memory + group * (plan.cells * plan.x_cell_bytes), -1
+    my_x, previous = memory + group * (1024 * plan.cells), -1
     sums = ptx.pin(ptx.zeros(plan.tokens // 2, decoder.operand))
     while steps > 0:
         channel.wait(weights)
@@ -249,7 +251,7 @@ def _accumulate(plan: gl.constexpr, steps: Value, memory: Value, weights: Regist
             a = ptx.pin(decoder.decode(decoder, records[cell // decoder.cells], cell % decoder.cells, plan.half))
             if cell == 0:
                 channel.release(weights[0] + _zero_after(plan, records), weights[1], True)
-            sums = _multiply(plan, sums, a, my_x + x[1] * plan.x_slot_bytes + cell * plan.x_cell_bytes)
+            sums = _multiply(plan, sums, a, my_x + x[1] * plan.x_slot_bytes + 1024 * cell)
             if cell < plan.cells - 1 or plan.overlaps_steps:  # the next cell decodes while this one multiplies
                 ptx.wait_for_wgmmas(1)
         previous, steps = x[1], steps - 1
@@ -295,13 +297,13 @@ def wide(
             for piece in range(program, pieces, programs):
                 weights = _bring_weights(plan, matrix, _locate(plan, piece, grid), memory, weights)
         elif warp == plan.warps + 1:
-            ptx.prefetch_tensor_map(ptx.tensor_map("wide", 0), when=ptx.one_lane())
+            ptx.prefetch_tensor_map(boxes.x_map(), when=ptx.one_lane())
             channel.create(xs, plan.x_slots, plan.warps)
             ptx.pass_barrier(CREATED, 32 * (plan.warps + 2))
             for piece in range(program, pieces, programs):
                 xs = _bring_x(plan, _locate(plan, piece, grid), tokens, memory, xs)
         elif plan.stages_output and warp == plan.warps + 2:
-            ptx.prefetch_tensor_map(ptx.tensor_map("wide", 1), when=ptx.one_lane())
+            ptx.prefetch_tensor_map(boxes.y_map(), when=ptx.one_lane())
             for piece in range(program, pieces, programs):
                 xs = _store_staged(plan, _locate(plan, piece, grid), memory, xs)
     else:
@@ -322,7 +324,7 @@ def wide(
                 ptx.pass_barrier(STAGED, 32 * plan.warps + 32)
             else:
                 if plan.groups > 1:
-                    sums = tiles.add_groups(plan, sums, borrowed, warp >= plan.strips)
+                    sums = tiles.add_groups(plan, sums, borrowed, warp // plan.strips)
                 if warp < plan.strips:
                     if splits == 1:
                         tiles.store(plan, sums, corner, factors, y, strips)
