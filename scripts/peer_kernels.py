@@ -24,7 +24,8 @@ class TorchInt4(nn.Module):
         self.scales_and_zeros = nn.Buffer(nn.functional.pad(scales.T[..., None], (0, 1)).contiguous())
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch._weight_int4pack_mm(x, self.packed, GROUP, self.scales_and_zeros)
+        y = torch._weight_int4pack_mm(x.flatten(0, -2), self.packed, GROUP, self.scales_and_zeros)
+        return y.unflatten(0, x.shape[:-1])
 
 
 class Humming(nn.Module):

@@ -29,16 +29,21 @@ class Speed:
     gigabytes_per_second: float
 
 
-def measure(model: Any, batch: int = 1, prompt_tokens: int = 128, new_tokens: int = 128, repeats: int = 3) -> Speed:
-    """Medians of wall-clock time. Decode is the time of a whole generation less that of its first token."""
+def measure(
+    model: Any, batch: int = 1, prompt_tokens: int = 128, new_tokens: int = 128, repeats: int = 3, **options: Any
+) -> Speed:
+    """Medians of wall-clock time. Decode is the time of a whole generation less that of its first token.
+
+    `options` go to `generate`.
+    """
     device, vocabulary = model.device, model.config.get_text_config().vocab_size
     prompt = torch.randint(vocabulary, (batch, prompt_tokens), generator=torch.Generator().manual_seed(0)).to(device)
     weight_bytes = _weight_bytes(model, batch)
 
-    cold = _seconds(model, prompt, new_tokens)
-    _seconds(model, prompt, 1)
-    first = statistics.median(_seconds(model, prompt, 1) for _ in range(repeats))
-    whole = statistics.median(_seconds(model, prompt, new_tokens) for _ in range(repeats))
+    cold = _seconds(model, prompt, new_tokens, options)
+    _seconds(model, prompt, 1, options)
+    first = statistics.median(_seconds(model, prompt, 1, options) for _ in range(repeats))
+    whole = statistics.median(_seconds(model, prompt, new_tokens, options) for _ in range(repeats))
     if whole <= first:
         raise QuantKitError("decoding was lost in the noise of the prefill's time; ask for more new tokens")
     steps_per_second = (new_tokens - 1) / (whole - first)
@@ -57,9 +62,9 @@ def measure(model: Any, batch: int = 1, prompt_tokens: int = 128, new_tokens: in
     )
 
 
-def _seconds(model: Any, prompt: Tensor, tokens: int) -> float:
+def _seconds(model: Any, prompt: Tensor, tokens: int, options: dict[str, Any]) -> float:
     began = time.perf_counter()
-    options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    options = {"max_new_tokens": tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0} | options
     model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).cpu()  # the copy waits for the GPU
     return time.perf_counter() - began
 
