@@ -8,6 +8,7 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import typer
@@ -18,7 +19,7 @@ import quantkit
 CLOCK = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
 DTYPES = torch.float32, torch.bfloat16
 FORMATS = "lut3", "int4", "int8"
-PROMPT, NEW = 16, 24
+PROMPT, NEW, LONG_PROMPT = 16, 24, 256
 
 
 def best_times(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -36,25 +37,21 @@ def report(label: str, times: Mapping[str, float]) -> None:
     print(f"{label:<36}", *cells, sep="  ", flush=True)
 
 
+def time_generate(models: Mapping[str, Any], prompt: int, new: int, rounds: int) -> dict[str, float]:
+    options = {"inputs": torch.arange(1, prompt + 1)[None], "max_new_tokens": new, "eos_token_id": None}
+    return best_times({name: functools.partial(model.generate, **options) for name, model in models.items()}, rounds)
+
+
 def time_model(name: str, rounds: int) -> None:
     recipes = {format: {"format": format} for format in FORMATS} | {"int4+head": {"format": "int4", "head": "int8"}}
     load = functools.partial(AutoModelForCausalLM.from_pretrained, name, dtype=torch.bfloat16)
     models = {"dense": load()} | {n: load(quantization_config=quantkit.QuantKitConfig(**r)) for n, r in recipes.items()}
-    prompt = torch.arange(1, PROMPT + 1)[None]
     for dtype in DTYPES:
         cast = {name: torch.nn.Module.to(copy.deepcopy(model), dtype) for name, model in models.items()}
         for mode in ("plain", "optimised"):
-            first, whole = (
-                best_times(
-                    {
-                        name: functools.partial(model.generate, prompt, max_new_tokens=n, eos_token_id=None)
-                        for name, model in cast.items()
-                    },
-                    rounds,
-                )
-                for n in (1, NEW + 1)
-            )
+            first, whole = (time_generate(cast, PROMPT, new, rounds) for new in (1, NEW + 1))
             report(f"{dtype}, {mode}, a token", {name: (whole[name] - first[name]) / NEW for name in cast})
+            report(f"{dtype}, {mode}, a prompt", time_generate(cast, LONG_PROMPT, 1, rounds))
             cast = {name: quantkit.optimize(model) for name, model in cast.items()}
 
 
