@@ -52,7 +52,7 @@ class Choice:
 
 
 class Shortlist:
-    """Sampling after top-k, among the likeliest tokens alone. Sorting a vocabulary takes as long as five blocks."""
+    """Sampling after top-k, among the likeliest tokens alone. Warpers would sort the whole vocabulary."""
 
     def __init__(self, warpers: list[Any], like: Tensor) -> None:
         self.key, self.warpers = _key(warpers, like), LogitsProcessorList(warpers)

@@ -25,9 +25,8 @@ class FusedStep(Step):
     def seek(self, positions: Tensor) -> None:
         super().seek(positions)
         if self.parts.anatomy.fixed_rope:
-            table = self.parts.rope(
-                self.positions + torch.arange(-self.length, self.capacity - self.length, device=positions.device)
-            )
+            offsets = torch.arange(-self.length, self.capacity - self.length, device=positions.device)
+            table = self.parts.rope(self.positions + offsets)
             self.rope = table if self.rope is None else self.rope.copy_(table)
 
     @functools.cached_property
@@ -36,10 +35,8 @@ class FusedStep(Step):
 
     def forward(self) -> Tensor:
         anatomy, attend = self.parts.anatomy, self._attend
-        rope = (self.parts.rope(self.positions) if self.rope is None else self.rope.index_select(1, self.index[None]))[
-            :, 0
-        ]
-        hidden = anatomy.embeddings(self.tokens[:, 0])
+        rope = self.parts.rope(self.positions) if self.rope is None else self.rope.index_select(1, self.index[None])
+        hidden, rope = anatomy.embeddings(self.tokens[:, 0]), rope[:, 0]
         for block, cache in zip(self.parts.blocks, self.layers, strict=True):
             settings = block.parts.qk_norms, block.parts.scaling, block.parts.window
             mixed = attend(block.qkv(hidden), cache.keys, cache.values, self.mask, self.index, rope, *settings)

@@ -23,6 +23,7 @@ from quantkit.kernels.tokens import RoundTokens
 MAX_PASSES = 4  # of the narrow loop, on a card without the wide one, before decoding the weight once is faster
 ROUTES_PER_EXPERT = 4  # likewise, above which reading an expert once a route loses
 
+Pointers = tuple[int, int, int, int, int]  # x, its scales, the weight, the bias, y
 Run = Callable[[Tensor, int, Tensor, int, Tensor], None]  # x, its scales' address, the weight, the bias's address, y
 
 
@@ -81,7 +82,8 @@ class CudaEngine:
         if norm is not None and (plan is None or not plan.norm):
             x = between.normalise(self.card, x, *norm)
         if plan is None:
-            y = between.gate(self.card, self.linear(x, packed, bias)) if gated else self.linear(x, packed, bias)
+            y = self.linear(x, packed, bias)
+            y = between.gate(self.card, y) if gated else y
             return y if residual is None else between.add(self.card, y, residual)
         y = x.new_empty(len(x), plan.strips * STRIP) if residual is None else residual
         extras = Extras(norm[0].data_ptr(), norm[1]) if norm is not None and plan.norm else NO_EXTRAS
@@ -97,9 +99,8 @@ class CudaEngine:
         if plan is not None and plan.max_tokens and 0 < routes <= ROUTES_PER_EXPERT * experts:
             x, scales = self._operand(x, routes // routes_per_row)
             pointers = x.data_ptr(), address(scales), packed.data_ptr(), 0, y.data_ptr()
-            self._launch_narrow(
-                plan, pointers, 1, Extras(experts=chosen.data_ptr(), routes_per_row=routes_per_row), routes
-            )
+            extras = Extras(experts=chosen.data_ptr(), routes_per_row=routes_per_row)
+            self._launch_narrow(plan, pointers, 1, extras, routes)
         elif routes:
             ranked, order = chosen.sort()
             ends = torch.searchsorted(ranked, torch.arange(experts, device=self.device), right=True, out_int32=True)
@@ -119,10 +120,7 @@ class CudaEngine:
         plan = self._narrow(dtype, self.strips // (1 + gated), **steps, one_token=tokens == 1)
         return plan if tokens <= plan.max_tokens else None
 
-    def _launch_narrow(
-        self, plan: Narrow, pointers: tuple[int, ...], tokens: int, extras: Extras, routes: int = 1
-    ) -> None:
-        """`pointers` are x, its scales, the weight, the bias and y. Eager calls skip the lookup that this makes."""
+    def _launch_narrow(self, plan: Narrow, pointers: Pointers, tokens: int, extras: Extras, routes: int = 1) -> None:
         launch(load(plan, self.device), routes * plan.programs, self.device, *pointers, tokens, *extras)
 
     def _choose_runner(self, tokens: int, dtype: torch.dtype) -> Run | None:
@@ -137,6 +135,7 @@ class CudaEngine:
         return None
 
     def _narrow_runner(self, plan: Narrow, tokens: int) -> Run:
+        """Eager decoding is bound by the host, so all that can be is looked up once."""
         kernel, device, programs = load(plan, self.device), self.device, plan.programs
         counts = {start: min(plan.max_tokens, tokens - start) for start in range(0, tokens, plan.max_tokens)}
         passes = [(start * plan.row_bytes, start * 2 * self.rows, n) for start, n in counts.items()]

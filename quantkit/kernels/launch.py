@@ -95,20 +95,8 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any) -> None
     """Run a loaded kernel on its device's current stream, skipping Triton's per-call binding of arguments."""
     previous = torch.cuda._exchange_device(device.index)
     try:
-        # The first Nones are Triton's profiling hooks, and the last stands for the plan.
-        kernel.run(
-            programs,
-            1,
-            1,
-            current_stream(device),
-            kernel.function,
-            kernel.packed_metadata,
-            None,
-            None,
-            None,
-            *args,
-            None,
-        )
+        handles = current_stream(device), kernel.function, kernel.packed_metadata
+        kernel.run(programs, 1, 1, *handles, None, None, None, *args, None)  # no profiling hooks, and no plan
     finally:
         torch.cuda._maybe_exchange_device(previous)
 

@@ -252,9 +252,8 @@ def narrow(
     if plan.routes:  # here even the weights depend on the kernel before
         route, program = (program // plan.programs).to(gl.int64), program % plan.programs
         ptx.wait_for_previous_kernel(plan.card.overlaps)
-        weight += ptx.load("global", experts + 8 * route, 1)[0].to(gl.int64) * (
-            plan.parts * plan.strips * plan.strip_bytes
-        )
+        expert = ptx.load("global", experts + 8 * route, 1)[0]
+        weight += expert.to(gl.int64) * (plan.parts * plan.strips * plan.strip_bytes)
         row = route // routes_per_row
         x, token_scales, y = x + row * plan.row_bytes, token_scales + 4 * row, y + route * Y_BYTES
 
@@ -297,9 +296,8 @@ def narrow(
             before = [ptx.load("global", out + i * Y_BYTES, 1, when=token + i < tokens)[0] for i in (0, 1)]
         results = ()
         for part in gl.static_range(plan.parts):
-            gains = load_gains(
-                plan.decoder, _strip_address(plan, weight, strip, part) + plan.steps * plan.step_bytes, lane
-            )
+            end_of_records = _strip_address(plan, weight, strip, part) + plan.steps * plan.step_bytes
+            gains = load_gains(plan.decoder, end_of_records, lane)
             shift = epilogue.load_bias(bias, strip + part * plan.strips, lane)
             sums = ptx.zeros(4, plan.decoder.operand)
             for start in range(0, plan.steps, plan.members):

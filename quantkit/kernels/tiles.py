@@ -47,9 +47,8 @@ def _add_parts(plan: gl.constexpr, address: Value, parts: Value) -> Registers:
 @gluon.jit
 def _pairs(plan: gl.constexpr, sums: Registers, token: Value, tokens: Value, factors: Registers) -> Registers:
     token_scales, gains, shift = factors
-    return epilogue.outputs(
-        sums, gains, epilogue.load_token_scales(plan, token_scales, token, tokens), shift, plan.half
-    )
+    scales = epilogue.load_token_scales(plan, token_scales, token, tokens)
+    return epilogue.outputs(sums, gains, scales, shift, plan.half)
 
 
 @gluon.jit

@@ -13,13 +13,13 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import boxes, channel, epilogue, ptx, tiles
+from quantkit.kernels import boxes, channel, epilogue, ptx, supply, tiles
 from quantkit.kernels.launch import Card, build
 from quantkit.kernels.layout import CELL, Decoder, Steps, load_gains, load_step
 from quantkit.kernels.ptx import Registers, Value
 
 SPARE_REGISTERS = gl.constexpr(32)
-CREATED, STAGED = gl.constexpr(0), gl.constexpr(2)  # barriers. `tiles.add_groups` has the one between.
+CREATED = gl.constexpr(0)  # the barrier after which the channels may be used
 
 
 @dataclass(frozen=True)
@@ -125,96 +125,16 @@ class Wide(Steps):
 
 
 @gluon.jit
-def _divmod(a: Value, b: Value) -> Registers:
-    """Exact below 2**21, in a tenth of the instructions of an integer division. The first copies wait for these."""
-    quotient = ((a.to(gl.float32) + 0.5) * ptx.reciprocal(b.to(gl.float32))).to(gl.int32)
-    return quotient, a - quotient * b
-
-
-@gluon.jit
-def _locate(plan: gl.constexpr, piece: Value, grid: Registers) -> Registers:
-    """A piece of work as (first strip, first token, first step, end step)."""
-    first_strip, first_token, columns, rows, steps, splits = grid
-    tile, part = _divmod(piece, splits)
-    # Four rows of tiles at a time go through the strips together, so that they share the weights in L2.
-    band, within = _divmod(tile, 4 * columns)
-    column, row = _divmod(within, gl.minimum(4, rows - 4 * band))
-    begin, end = _divmod(part * steps, splits)[0], _divmod((part + 1) * steps, splits)[0]
-    return first_strip + column * plan.strips, first_token + (4 * band + row) * plan.tokens, begin, end
-
-
-@gluon.jit
-def _strip_address(weight: Registers, strip: Value) -> Value:
-    """A warp past the last strip repeats it, since wgmma needs all four."""
-    address, strips, strip_bytes = weight
-    return address + gl.minimum(strip, strips - 1).to(gl.int64) * strip_bytes
-
-
-@gluon.jit
-def _bring_weights(
-    plan: gl.constexpr, weight: Registers, place: Registers, memory: Value, cursor: Registers
-) -> Registers:
-    strip, _, begin, end = place
-    for step in range(begin, end):
-        barrier, slot = (
-            channel.claim(cursor, plan.slot_bytes),
-            memory + plan.weights_offset + cursor[1] * plan.slot_bytes,
-        )
-        for i in gl.static_range(plan.strips):
-            source = _strip_address(weight, strip + i) + step * plan.run_bytes
-            ptx.copy_bytes(slot + i * plan.run_bytes, source, plan.run_bytes, barrier, when=ptx.one_lane())
-        if step == begin + plan.early_slots - 1:  # weights do not depend on the kernel before
-            ptx.wait_for_previous_kernel(True)
-        cursor = channel.advance(cursor, plan.slots)
-    return cursor
-
-
-@gluon.jit
-def _bring_x(plan: gl.constexpr, place: Registers, tokens: Value, memory: Value, cursor: Registers) -> Registers:
-    """A box past the last token is left out. Whatever lies in its place only reaches sums that are not stored."""
-    SIZE: gl.constexpr = plan.x_slot_bytes * plan.box_tokens // plan.tokens
-    _, first, begin, end = place
-    count = 1 + ((first + plan.box_tokens < tokens) & (plan.box_tokens < plan.tokens)).to(gl.int32)
-    ptx.wait_for_previous_kernel(True)
-    for step in range(begin, end):
-        barrier, slot = channel.claim(cursor, count * SIZE), memory + cursor[1] * plan.x_slot_bytes
-        for box in gl.static_range(plan.tokens // plan.box_tokens):
-            token, when = boxes.start(plan, first + box * plan.box_tokens, tokens), ptx.one_lane() & (box < count)
-            ptx.copy_box(slot + box * SIZE, boxes.x_map(), token, step * plan.x_cells, barrier, when=when)
-        cursor = channel.advance(cursor, plan.x_slots)
-    if plan.borrowed_bytes:
-        channel.claim(cursor, 0)
-        cursor = channel.advance(cursor, plan.x_slots)
-    return cursor
-
-
-@gluon.jit
-def _store_staged(plan: gl.constexpr, place: Registers, memory: Value, cursor: Registers) -> Registers:
-    """What lies outside y is dropped."""
-    strip, token, _, steps = place
-    slot = (cursor[1] + steps) % plan.x_slots
-    ptx.sync_threads(STAGED, 32 * plan.warps + 32)
-    for cell in gl.static_range(plan.strips // 4):
-        for row in gl.static_range(0, plan.tokens, plan.box_tokens):
-            source = memory + slot * plan.x_slot_bytes + 128 * (cell * plan.tokens + row)
-            ptx.store_box(source, boxes.y_map(), 16 * strip + 64 * cell, token + row, when=ptx.one_lane())
-    ptx.wait_for_box_reads()
-    channel.release(cursor[0], slot, True, plan.warps)
-    return channel.advance((cursor[0], slot, cursor[2]), plan.x_slots)
-
-
-@gluon.jit
 def _multiply(plan: gl.constexpr, sums: Registers, a: Registers, x: Value) -> Registers:
     # A matrix descriptor: the address in units of 16 bytes, the same to the next eight tokens, a 128-byte swizzle.
     b = (x >> 4).to(gl.uint32).to(gl.int64) | (0x4000_0000_0001_0000 + (64 * plan.x_cells << 32))
+    OPERAND: gl.constexpr = plan.decoder.operand or plan.half
     ptx.begin_wgmmas()
     for i in gl.static_range(4):
         before, sums = sums, ()
         for token in gl.static_range(0, plan.tokens, plan.mma_tokens):
             part = before[token // 2 : (token + plan.mma_tokens) // 2]
-            sums += ptx.wgmma(
-                part, a[4 * i : 4 * i + 4], b + (2 * i + 8 * token * plan.x_cells), plan.decoder.operand or plan.half
-            )
+            sums += ptx.wgmma(part, a[4 * i : 4 * i + 4], b + (2 * i + 8 * token * plan.x_cells), OPERAND)
     ptx.commit_wgmmas()
     return sums
 
@@ -295,24 +215,24 @@ def wide(
             channel.create(weights, plan.slots, plan.warps)
             ptx.pass_barrier(CREATED, 32 * (plan.warps + 2))
             for piece in range(program, pieces, programs):
-                weights = _bring_weights(plan, matrix, _locate(plan, piece, grid), memory, weights)
+                weights = supply.bring_weights(plan, matrix, supply.locate(plan, piece, grid), memory, weights)
         elif warp == plan.warps + 1:
             ptx.prefetch_tensor_map(boxes.x_map(), when=ptx.one_lane())
             channel.create(xs, plan.x_slots, plan.warps)
             ptx.pass_barrier(CREATED, 32 * (plan.warps + 2))
             for piece in range(program, pieces, programs):
-                xs = _bring_x(plan, _locate(plan, piece, grid), tokens, memory, xs)
+                xs = supply.bring_x(plan, supply.locate(plan, piece, grid), tokens, memory, xs)
         elif plan.stages_output and warp == plan.warps + 2:
             ptx.prefetch_tensor_map(boxes.y_map(), when=ptx.one_lane())
             for piece in range(program, pieces, programs):
-                xs = _store_staged(plan, _locate(plan, piece, grid), memory, xs)
+                xs = supply.store_staged(plan, supply.locate(plan, piece, grid), memory, xs)
     else:
         ptx.take_registers(plan.registers)
         ptx.sync_threads(CREATED, 32 * (plan.warps + 2))
         for piece in range(program, pieces, programs):
-            strip, first, begin, end = _locate(plan, piece, grid)
+            strip, first, begin, end = supply.locate(plan, piece, grid)
             strip += warp % plan.strips
-            gains = load_gains(plan.decoder, _strip_address(matrix, strip) + steps * plan.run_bytes, lane)
+            gains = load_gains(plan.decoder, supply.strip_address(matrix, strip) + steps * plan.run_bytes, lane)
             ptx.wait_for_previous_kernel(True)
             factors = (token_scales, gains, epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane))
             sums, weights, xs = _accumulate(plan, end - begin, memory, weights, xs)
@@ -321,7 +241,7 @@ def wide(
                 channel.wait(xs)
             if plan.stages_output:
                 tiles.stage(plan, sums, corner, factors, borrowed)
-                ptx.pass_barrier(STAGED, 32 * plan.warps + 32)
+                ptx.pass_barrier(supply.STAGED, 32 * plan.warps + 32)
             else:
                 if plan.groups > 1:
                     sums = tiles.add_groups(plan, sums, borrowed, warp // plan.strips)
@@ -329,7 +249,7 @@ def wide(
                     if splits == 1:
                         tiles.store(plan, sums, corner, factors, y, strips)
                     else:
-                        tile, part = _divmod(piece, splits)
+                        tile, part = supply.divide(piece, splits)
                         share = (partials, counters, tile * plan.strips + warp, part, splits)
                         tiles.store_part(plan, sums, corner, factors, y, strips, share)
                 if plan.groups > 1:  # only now are its reads sure to have ended
