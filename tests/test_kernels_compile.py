@@ -92,6 +92,13 @@ def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tile, tmp
     assert code.count("GMMA") == together * code.count("WARPGROUP.ARRIVE") > 0  # or ptxas has serialised them
 
 
+@pytest.mark.parametrize("name", ["w8a8", "fp8"])
+def test_tiles_of_two_mmas_compile_for_eight_bit_operands(name):
+    offered = plans(decoder_for(get_format(name), 4096, HOPPER), "bf16", HOPPER, 32)
+    halved = [plan for plan in offered if plan.mma_tokens < plan.tokens]
+    assert halved and all("wgmma" in plan.compile().asm["ptx"] for plan in halved)
+
+
 @pytest.mark.parametrize(("half", "barriers"), [("f16", 3), ("bf16", 2)])
 def test_no_barrier_is_copied_into_a_branch(half, barriers):
     """Half a warp in each copy would hang the kernel. At this width, x ends in the middle of a warp."""

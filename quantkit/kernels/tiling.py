@@ -132,6 +132,8 @@ def plans(decoder: Decoder, half: str, card: Card, records: int) -> tuple[Wide, 
         # With fewer steps than slots, a warp could stage two tiles before another has staged one.
         if (strips, groups) == (8, 1) and plan.cells == 2 and records // plan.unroll >= plan.x_slots:
             plan = replace(plan, stages_output=True)
+        if decoder.operand == "s8" and plan.mma_tokens % 16:  # integer MMAs come in fewer widths
+            continue
         if records % groups == 0 and min(plan.slots, plan.x_slots) >= 2 and plan.borrowed_bytes <= plan.x_slot_bytes:
             found.append(plan)
     return tuple(found)
