@@ -77,7 +77,7 @@ def test_generate_uses_the_chat_template(run, tiny_folder, quantized, tokenizer,
 
 
 def test_bench_keeps_prefill_and_decode_apart(run, tiny_folder, quantized, monkeypatch):
-    monkeypatch.setattr("quantkit.evaluate.speed._seconds", lambda model, prompt, tokens: 0.5 + 0.01 * (tokens - 1))
+    monkeypatch.setattr("quantkit.evaluate.speed._seconds", lambda model, prompt, new, _: 0.5 + 0.01 * (new - 1))
     folder = quantized(tiny_folder(), format="int8")
     found = json.loads(run("bench", folder, "--batch", 4, "--device", "cpu", "--json"))
     assert found["prefill_tokens_per_second"] == pytest.approx(4 * 128 / 0.5)
