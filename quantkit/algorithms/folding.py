@@ -4,7 +4,7 @@ Channels with large weights round finely and channels with small inputs too, so 
 AWQ and SmoothQuant propose scales; here the best proposal is picked by trial and folded into the weights.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -35,8 +35,8 @@ def search(job: Job, feed: Feed, inputs: Tensor, proposers: Iterable[Proposer]) 
     members = channels.argsort(stable=True).view(int(channels.max()) + 1, -1)
     logs = [scales.log()[members].mean(1).nan_to_num(0.0, 0.0, 0.0) for scales in proposals]
     candidates = [(log - log.median()).exp().clamp(1 / LIMIT, LIMIT) for log in (torch.zeros_like(logs[0]), *logs)]
-    trials = {name: weight[:: -(-len(weight) // TRIAL_ROWS)].float() for name, weight in readers.items()}
-    return min(candidates, key=lambda scales: _error(inputs, trials, job.plan, scales[channels]))
+    trials = [_Trial(job.plan[name], weight, inputs) for name, weight in readers.items()]
+    return min(candidates, key=lambda scales: _error(inputs, trials, scales[channels]))
 
 
 def fold(job: Job, feed: Feed, scales: Tensor) -> Tensor:
@@ -63,14 +63,24 @@ def _channels(job: Job, feed: Feed) -> Tensor:
     return feed.channels(job.layers[feed.readers[0]].shape[1], job.source.model.config.get_text_config()).to(job.device)
 
 
-def _error(inputs: Tensor, weights: Mapping[str, Tensor], plan: Mapping[str, Format], scales: Tensor) -> float:
+class _Trial:
+    """Some rows of one reader, and their true outputs, which no proposal changes."""
+
+    def __init__(self, format: Format, weight: Tensor, inputs: Tensor) -> None:
+        self.format, self.weight = format, weight[:: -(-len(weight) // TRIAL_ROWS)].float()
+        self.exact = inputs @ self.weight.T
+        self.sizes = self.exact.square().sum(1)
+
+
+def _error(inputs: Tensor, trials: Sequence[_Trial], scales: Tensor) -> float:
     """How far the readers' outputs move when weights, and inputs if the format says so, are scaled and rounded."""
     scaled, total = inputs / scales, 0.0
     importance = scaled.square().mean(0)
-    for name, weight in weights.items():
-        format, exact = plan[name], inputs @ weight.T
-        rounded = ACTIVATIONS[format.activations](scaled) if format.activations else scaled
-        error = rounded @ format.quantize(weight * scales, importance).dequantize().T - exact
+    kinds = {trial.format.activations for trial in trials}
+    rounded = {kind: ACTIVATIONS[kind](scaled) if kind else scaled for kind in kinds}
+    for trial in trials:
+        weight = trial.format.quantize(trial.weight * scales, importance).dequantize()
+        error = rounded[trial.format.activations] @ weight.T - trial.exact
         # Relative for each token, or the few whose outputs are huge would decide alone.
-        total += (error.square().sum(1) / exact.square().sum(1)).nan_to_num(0.0, 0.0).mean().item()
+        total += (error.square().sum(1) / trial.sizes).nan_to_num(0.0, 0.0).mean().item()
     return total

@@ -89,8 +89,9 @@ def cover(decoder: Decoder, half: str, card: Card, strips: int, records: int, to
     usable = plans(decoder, half, card, records)
     usable = _few(usable, records, strips) if tokens <= COMMON_TOKENS[-1] else usable
     options = functools.partial(tilings, usable, records, strips, tokens)
-    best: tuple[Tiling, ...] = (min(options(), key=_time),)
-    for whole in reversed([*options()]):
+    wholes = [*options()]
+    best: tuple[Tiling, ...] = (min(wholes, key=_time),)
+    for whole in reversed(wholes):
         plan, full = whole.plan, whole.pieces - whole.pieces % whole.plan.places
         columns, rows = full // whole.rows, full // whole.columns
         for most, corner in [
