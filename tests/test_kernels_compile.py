@@ -19,8 +19,9 @@ from quantkit.kernels.head import Head  # noqa: E402
 from quantkit.kernels.launch import Card  # noqa: E402
 from quantkit.kernels.narrow import Narrow  # noqa: E402
 from quantkit.kernels.scratch import COUNTERS  # noqa: E402
-from quantkit.kernels.tiling import CELL_TIMES, cover, plans, tilings  # noqa: E402
+from quantkit.kernels.tiling import MAX_PARTS, TILES, cover, plans, tilings  # noqa: E402
 from quantkit.kernels.tokens import RoundTokens  # noqa: E402
+from quantkit.kernels.work import POINT  # noqa: E402
 
 AMPERE, ADA, HOPPER = CARDS = Card(80, 108, 163), Card(89, 128, 99), Card(90, 132, 227)
 every_card = pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.arch}")
@@ -78,7 +79,8 @@ def test_the_fused_and_dense_kernels_compile(card, tmp_path):
     ("name", "tile"),
     [
         *((name, (16, 4, 1)) for name in FORMATS),
-        *(("lut3", tile) for tile in [*CELL_TIMES][2::2]),
+        *(("lut3", (tokens, *warps)) for warps, counts in TILES.items() for tokens in counts[::-3]),
+        ("int8", (160, 12, 1)),
         ("w8a8", (256, 8, 1)),
     ],
     ids=str,
@@ -86,8 +88,8 @@ def test_the_fused_and_dense_kernels_compile(card, tmp_path):
 def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tile, tmp_path):
     decoder = decoder_for(get_format(name), 4096, HOPPER)
     plan = next(p for p in plans(decoder, "bf16", HOPPER, 32) if (p.tokens, p.strips, p.groups) == tile)
-    code = instructions(plan, tmp_path)
-    assert plan.compile().metadata.tensordesc_meta[0]["block_size"] == [plan.tokens // 16, plan.x_cells, 8, 64]
+    code, cells = instructions(plan, tmp_path), plan.groups * plan.x_cells
+    assert plan.compile().metadata.tensordesc_meta[0]["block_size"] == [plan.box_tokens // 8, cells, 8, 64]
     together = 4 * plan.tokens // plan.mma_tokens
     assert code.count("GMMA") == together * code.count("WARPGROUP.ARRIVE") > 0  # or ptxas has serialised them
 
@@ -131,7 +133,21 @@ def test_every_tiling_fits_the_card(format):
         for tiling in tilings(plans(decoder, "bf16", HOPPER, records), records, strips, tokens):
             plan = tiling.plan
             assert plan.weights_offset + plan.slots * plan.slot_bytes <= plan.barriers_offset
-            assert tiling.splits == 1 or (tiling.splits <= tiling.steps and tiling.pieces * plan.strips <= COUNTERS)
+            assert max(plan.slots, plan.x_slots) <= 8  # each channel has room for so many barriers
+            assert tiling.sharers * plan.strips <= COUNTERS
+
+
+def test_programs_share_every_step_once():
+    decoder, draw, ragged = decoder_for(get_format("lut3"), 4096, HOPPER), random.Random(0), 0
+    for _ in range(60):
+        records, strips, tokens = draw.randint(1, 224), draw.randint(1, 2000), draw.randint(9, 300)
+        for tiling in tilings(plans(decoder, "bf16", HOPPER, records), records, strips, tokens):
+            if tiling.sharers:
+                starts = torch.arange(tiling.sharers + 1) * tiling.grid[-1] >> POINT.value
+                assert starts[-1] == tiling.tiles * tiling.steps < 2**21 and starts.diff().min() > 0
+                assert tiling.sharers <= MAX_PARTS * tiling.tiles and tiling.grid[-1] != tiling.steps << POINT.value
+                ragged += tiling.sharers % tiling.tiles > 0
+    assert ragged > 100
 
 
 def test_the_launches_cover_each_output_once():
@@ -142,7 +158,7 @@ def test_the_launches_cover_each_output_once():
             cover(decoder, "bf16", HOPPER, strips, 32, tokens),
             torch.zeros(tokens, strips, dtype=torch.int8),
         )
-        for plan, _, strip, token, columns, rows, _ in launches:
+        for plan, strip, token, columns, rows, _, _ in launches:
             stored[token : token + rows * plan.tokens, strip : strip + columns * plan.strips] += 1
         assert stored.min() == stored.max() == 1
         counts.add(len(launches))

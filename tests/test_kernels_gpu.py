@@ -85,6 +85,14 @@ def test_every_code_decodes_under_every_scale(name, dtype):
     )
 
 
+@pytest.mark.parametrize("name", ["int4", "int8"])
+@pytest.mark.parametrize(("group", "zero_point"), [(None, False), (128, False), (32, False), (64, True)])
+def test_integers_decode_to_bf16_with_one_rounding(name, group, zero_point):
+    layer = make(get_format(name, group_size=group, zero_point=zero_point), 64, 512)
+    got = engine.dense(layer.weight_prepared, layer.description, BF16)
+    assert torch.equal(got, layer.quantized().dequantize().to(BF16))
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_extreme_weights_and_activations(name):
     check(make(name, 64, 256, scale=1e3), inputs(3, 256) * 1e5)
@@ -108,10 +116,10 @@ def test_offsets_past_two_to_the_31():
         assert error(layer(x)[-400:], x[-400:].float() @ layer.quantized().dequantize().T) < 5e-3
 
 
-@pytest.mark.parametrize("tokens", [1, 16, 64, 300])
+@pytest.mark.parametrize(("rows", "tokens"), [(2048, 1), (2048, 16), (2048, 64), (2048, 300), (10000, 16)])
 @torch.no_grad()
-def test_the_same_bits_on_every_call_and_on_concurrent_streams(tokens):
-    layer, x = make("lut3", 2048, 8192), inputs(tokens, 8192)
+def test_the_same_bits_on_every_call_and_on_concurrent_streams(rows, tokens):
+    layer, x = make("lut3", rows, 8192), inputs(tokens, 8192)
     first, streams, results = layer(x), [torch.cuda.Stream() for _ in range(4)], []
     for stream in streams:
         stream.wait_stream(torch.cuda.current_stream())
@@ -155,20 +163,20 @@ def test_a_product_with_its_neighbours(name, n, k, dtype):
 
 @pytest.mark.parametrize("name", ["lut3", "int8", "w8a8"])
 @pytest.mark.parametrize("share", range(4))
-def test_every_tile_whole_and_split(name, share, monkeypatch):
+def test_every_tile_whole_and_shared(name, share, monkeypatch):
     """Programs take several tiles each, and the last row and column of tiles are partly outside."""
     from quantkit.kernels import tiling
 
-    for shape, tokens in [((9000, 1024), 601), ((200, 2048), 139)]:
+    for shape, tokens in [((9000, 1024), 601), ((3000, 2048), 171), ((200, 2048), 159)]:
         layer, x = make(name, *shape), inputs(tokens, shape[1])
         kernels = engine.engine_of(layer.description, layer.weight_prepared)
         if not kernels.card.has_wgmma:
             pytest.skip("the wide loop needs Hopper")
         for plan in tiling.plans(kernels.decoder, "bf16", kernels.card, kernels.records)[share::4]:
-            choice = max(tiling.tilings((plan,), kernels.records, kernels.strips, tokens), key=lambda t: t.splits)
-            run = kernels._wide_runner((choice,), tokens)
-            monkeypatch.setattr(kernels, "_runner", lambda *_, run=run: run)
-            check(layer, x)
+            for choice in tiling.tilings((plan,), kernels.records, kernels.strips, tokens):
+                run = kernels._wide_runner((choice,), tokens)
+                monkeypatch.setattr(kernels, "_runner", lambda *_, run=run: run)
+                check(layer, x)
 
 
 def test_torch_compile_and_gradients():

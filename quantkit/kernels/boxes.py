@@ -1,4 +1,4 @@
-"""The wide loop's tensor maps, with which one instruction copies a *box*: half of a tile's tokens.
+"""The wide loop's tensor maps, with which one instruction copies a *box*: a tile's tokens, or half of them.
 
 In shared memory, a token has 128 bytes of each cell, whose 16-byte runs are swizzled by the token.
 """
@@ -30,9 +30,11 @@ def set_sizes(kernel: Any, tokens: int, cells: int) -> None:
         known["block_size"] = box
 
 
-def of_x(x: Tensor, tokens: int, width: int) -> TensorDescriptor:
-    """As [eights of tokens, cells, tokens, columns]. A box starts at any token, and the first dimension extends it."""
-    return TensorDescriptor(x, [tokens, width // CELL, tokens, CELL], [8 * width, CELL, width, 1], *X_KIND)
+def of_x(x: Tensor, tokens: int, width: int, gap: int) -> TensorDescriptor:
+    """As [eights of tokens, cells `gap` apart, tokens, columns]. A box starts anywhere; the first two extend it."""
+    return TensorDescriptor(
+        x, [tokens, width // (gap * CELL), tokens, width], [8 * width, gap * CELL, width, 1], *X_KIND
+    )
 
 
 def of_y(y: Tensor, tokens: int, width: int) -> TensorDescriptor:

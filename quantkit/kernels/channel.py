@@ -22,7 +22,7 @@ def create(cursor: Registers, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Non
     when = ptx.one_lane()
     for slot in gl.static_range(SLOTS):
         ptx.init_barrier(cursor[0] + 16 * slot, 1, when=when)
-        ptx.init_barrier(cursor[0] + 16 * slot + 8, READERS, when=when)
+        ptx.init_barrier(cursor[0] + 16 * slot + 8, 32 * READERS, when=when)
     ptx.publish_barriers()
     ptx.sync_warp()
 
@@ -44,13 +44,18 @@ def claim(cursor: Registers, size: Value) -> Value:
 
 
 @gluon.jit
-def wait(cursor: Registers) -> None:
+def is_full(cursor: Registers) -> Value:
     barriers, slot, phase = cursor
-    ptx.wait_for_phase(barriers + 16 * slot, phase)
+    return ptx.has_passed(barriers + 16 * slot, phase) != 0
+
+
+@gluon.jit
+def wait(cursor: Registers, unless: Value = None) -> None:
+    barriers, slot, phase = cursor
+    ptx.wait_for_phase(barriers + 16 * slot, phase, unless=unless)
 
 
 @gluon.jit
 def release(barriers: Value, slot: Value, when: Value, READERS: gl.constexpr = 1) -> None:
-    """For this many readers."""
-    ptx.sync_warp()
-    ptx.arrive(barriers + 16 * slot + 8, READERS, when=when & ptx.one_lane())
+    """For this many warps. Every lane arrives, which is no slower than one, and which a race checker can follow."""
+    ptx.arrive_times(barriers + 16 * slot + 8, READERS, when=when)

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 
 from quantkit.kernels import ptx
 from quantkit.kernels.launch import Card, build
-from quantkit.kernels.layout import Decoder, load_gains, load_record
+from quantkit.kernels.layout import Decoder, decode_gains, load_gains, load_record
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def dense(weight: gl.int64, out: gl.int64, records: gl.int32, strip_bytes: gl.in
     strip, pitch = gl.program_id(0).to(gl.int64), records * decoder.width * SIZE
     weight += strip * strip_bytes
     out += (16 * strip + 2 * (lane >> 2)) * pitch + 2 * SIZE * (lane & 3)
-    gains = load_gains(decoder, weight + records * decoder.record_bytes, lane)
+    gains = decode_gains(plan, load_gains(weight + records * decoder.record_bytes, lane))
     for record in range(warp, records, plan.warps):
         words = load_record(decoder, "global", weight + record * decoder.record_bytes, lane)
         for cell in gl.static_range(decoder.cells):

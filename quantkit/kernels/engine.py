@@ -150,11 +150,12 @@ class CudaEngine:
     def _wide_runner(self, tilings: tuple[Tiling, ...], tokens: int) -> Run:
         device, width = self.device, self.records * self.decoder.width
         sizes = tokens, self.strips, self.decoder.strip_bytes(self.records)
-        launches = [(t.plan, load(t.plan, device), t.programs, t.scratch_floats, t[1:]) for t in tilings]
+        launches = [(t.plan, load(t.plan, device), t.programs, t.scratch_floats, t.grid) for t in tilings]
 
         def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
             for plan, kernel, programs, floats, grid in launches:
-                maps = boxes.of_x(x, tokens, width), boxes.of_y(y, tokens, self.rows) if plan.stages_output else 0
+                y_map = boxes.of_y(y, tokens, self.rows) if plan.stages_output else 0
+                maps = boxes.of_x(x, tokens, width, plan.x_gap), y_map
                 parts = y.new_empty(floats, dtype=torch.float32) if floats else None
                 pointers, shared = (scales, packed.data_ptr(), bias, y.data_ptr()), scratch.counters(device)
                 launch(kernel, programs, device, *maps, *pointers, *sizes, *grid, address(parts), shared)

@@ -50,6 +50,7 @@ class Decoder(ABC):
 
     decode: ClassVar[Any]
     gain_divides: ClassVar[bool] = False
+    bf16_gain: ClassVar[float] = 1.0  # what weights decoded to bf16 fall short by
     is_slow: ClassVar[bool] = False  # decoding takes longer than reading
 
     @property
@@ -96,6 +97,11 @@ class Decoder(ABC):
     @cached_property
     def record_bytes(self) -> int:
         return sum(4 * field.words * 32 // field.lanes for field in self.fields)
+
+    @cached_property
+    def is_quick(self) -> bool:
+        """Against the time that reading takes, which under four bits a weight is short."""
+        return not self.is_slow and self.record_bytes >= 512 * self.cells
 
     def strip_bytes(self, records: int) -> int:
         """Whole lines, where the padding is under 1%."""
@@ -161,7 +167,7 @@ class Steps:
     decoder: Decoder
     unroll: Any  # their number
 
-    @property
+    @cached_property
     def cells(self) -> int:
         return self.unroll * self.decoder.cells
 
@@ -175,24 +181,45 @@ def _vectors(words: int) -> list[int]:
 
 
 @gluon.jit
-def load_record(decoder: gl.constexpr, SPACE: gl.constexpr, address: Value, lane: Value) -> Registers:
+def load_record(
+    decoder: gl.constexpr, SPACE: gl.constexpr, address: Value, lane: Value, when: Value = None
+) -> Registers:
     words = ()
     for i in gl.static_range(len(decoder.loads)):
         offset, size, lanes = decoder.loads[i]
-        words += ptx.load(SPACE, address + lane // lanes * (4 * size) + offset, decoder.loads[i][1])
+        words += ptx.load(
+            SPACE, address + lane // lanes * (4 * size) + offset, decoder.loads[i][1], when=when, zeroed=False
+        )
     return words
 
 
 @gluon.jit
-def load_step(plan: gl.constexpr, address: Value, lane: Value) -> Registers:
+def load_step(plan: gl.constexpr, address: Value, lane: Value, when: Value = None) -> Registers:
     """A lane's words of each record, from shared memory."""
     records = ()
     for record in gl.static_range(plan.unroll):
-        records += (load_record(plan.decoder, "shared", address + record * plan.decoder.record_bytes, lane),)
+        records += (load_record(plan.decoder, "shared", address + record * plan.decoder.record_bytes, lane, when),)
     return records
 
 
 @gluon.jit
-def load_gains(decoder: gl.constexpr, end_of_records: Value, lane: Value) -> Registers:
-    upper, lower = ptx.load("global.nc", end_of_records + (lane >> 2) * 8, 2, gl.float32)
-    return (1 / upper, 1 / lower) if decoder.gain_divides else (upper, lower)
+def zero_after(plan: gl.constexpr, records: Registers) -> Value:
+    """A zero that waits for each of a step's loads. Added to a barrier's address, it keeps an arrival behind them."""
+    zero = ptx.pin((ptx.hidden_zero(),))[0]
+    for record in gl.static_range(plan.unroll):
+        for word in gl.static_range(len(records[record])):
+            if plan.decoder.starts_a_load[word]:
+                zero &= records[record][word]
+    return zero.to(gl.int32)
+
+
+@gluon.jit
+def load_gains(end_of_records: Value, lane: Value) -> Registers:
+    return ptx.load("global.nc", end_of_records + (lane >> 2) * 8, 2, gl.float32)
+
+
+@gluon.jit
+def decode_gains(plan: gl.constexpr, gains: Registers) -> Registers:
+    """Apart from loading them, so that a loop between the two need not wait for the load."""
+    FACTOR: gl.constexpr = plan.decoder.bf16_gain if plan.half == "bf16" else 1.0
+    return [FACTOR / gain if plan.decoder.gain_divides else FACTOR * gain for gain in ptx.pin(gains)]

@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from quantkit.kernels import epilogue, one_token, prologue, ptx, ring
 from quantkit.kernels.decoders.exponents import ExponentDecoder
 from quantkit.kernels.launch import Card, build
-from quantkit.kernels.layout import LINE, Decoder, Steps, load_gains
+from quantkit.kernels.layout import LINE, Decoder, Steps, decode_gains, load_gains, load_step, zero_after
 from quantkit.kernels.ptx import Registers, Value
 
 MAX_TOKENS, WARPS = 8, 16
@@ -75,11 +75,6 @@ class Narrow(Steps):
         return self.norm and self.half == "bf16"
 
     @property
-    def decodes_quickly(self) -> bool:
-        """Against the time that reading takes, which under four bits a weight is short."""
-        return not self.decoder.is_slow and self.decoder.record_bytes >= 512 * self.decoder.cells
-
-    @property
     def is_short(self) -> bool:
         """Whether a quick start counts for more than keeping memory busy."""
         return self.strips * self.parts * self.strip_bytes < 4 * HEAD_START * self.programs
@@ -87,7 +82,7 @@ class Narrow(Steps):
     @property
     def unroll(self) -> int:
         """Records in a step."""
-        if self.decodes_quickly:  # then it must not leave warps idle in a strip's last round
+        if self.decoder.is_quick:  # then it must not leave warps idle in a strip's last round
             fits = self.decoder.record_bytes < 1200 and self.card.kilobytes >= KILOBYTES
             return 2 if fits and self.records % 8 == 0 else 1
         return 2 - self.records % 2
@@ -103,7 +98,7 @@ class Narrow(Steps):
     @property
     def prefetched_bytes(self) -> int:
         """Of each team's first strip, asked into L2 before anything is set up."""
-        if not self.card.overlaps or self.is_short or not self.decodes_quickly:
+        if not self.card.overlaps or self.is_short or not self.decoder.is_quick:
             return 0
         return min(self._stages_for(HEAD_START) * self.members, self.steps) * self.step_bytes
 
@@ -297,25 +292,27 @@ def narrow(
         results = ()
         for part in gl.static_range(plan.parts):
             end_of_records = _strip_address(plan, weight, strip, part) + plan.steps * plan.step_bytes
-            gains = load_gains(plan.decoder, end_of_records, lane)
+            gains = load_gains(end_of_records, lane)
             shift = epilogue.load_bias(bias, strip + part * plan.strips, lane)
             sums = ptx.zeros(4, plan.decoder.operand)
             for start in range(0, plan.steps, plan.members):
-                records = ring.take(plan, slot, phase, member, lane)
+                ring.wait_until_full(plan, slot, phase)
+                records = load_step(plan, slot + member * plan.step_bytes, lane)
                 if plan.defers_scales:
-                    scales = one_token.load_scales(plan, slot + member * plan.step_bytes, lane)
-                ahead = _request(plan, slot, weight, ahead, lane, ring.is_last_to_leave(plan, slot, lane))
+                    records = one_token.with_own_scales(plan, records, slot + member * plan.step_bytes, lane)
+                ring.leave(plan, slot, phase, zero_after(plan, records), leads)
+                ahead = _request(plan, slot, weight, ahead, lane, leads)
                 slot, phase = ring.advance(plan, slot, phase, ends)
                 if plan.steps % plan.members == 0 or start + member < plan.steps:
                     offset = (start + member) * (128 * plan.cells)
                     if plan.defers_scales:
-                        sums = one_token.multiply(plan, sums, records, scales, fragment, offset)
+                        sums = one_token.multiply(plan, sums, records, fragment, offset)
                     else:
                         sums = _multiply(plan, sums, records, fragment + offset)
             total = one_token.gather(plan, sums) if plan.defers_scales else epilogue.as_floats(sums)
             total = _add_up(plan, total, memory + partials, team, member, leads)
             partials ^= plan.partials_bytes
-            results += epilogue.outputs(total, gains, factors, shift, plan.half)
+            results += epilogue.outputs(total, decode_gains(plan, gains), factors, shift, plan.half)
         for i in gl.static_range(2):
             pair = epilogue.silu_times(results[i], results[2 + i], plan.half) if plan.gated else results[i]
             if plan.residual:

@@ -57,18 +57,17 @@ def fragments(plan: gl.constexpr, row: Value, zeros: Value, lane: Value) -> Regi
 
 
 @gluon.jit
-def load_scales(plan: gl.constexpr, step: Value, lane: Value) -> Value:
-    """The word of cell t, from a step's bytes in shared memory."""
+def with_own_scales(plan: gl.constexpr, records: Registers, step: Value, lane: Value) -> Registers:
+    """The records, with the word of cell t, from the step's bytes in shared memory, as their first word of scales."""
     decoder: gl.constexpr = plan.decoder
     cell = lane & (plan.cells - 1)
     offset = cell // decoder.cells * decoder.record_bytes + ((lane >> 2) * decoder.cells + cell % decoder.cells) * 4
-    return ptx.load("shared", step + decoder.exponents_offset + offset, 1)[0]
+    own = ptx.load("shared", step + decoder.exponents_offset + offset, 1)
+    return [words[: decoder.code_words] + own + words[decoder.code_words + 1 :] for words in records]
 
 
 @gluon.jit
-def multiply(
-    plan: gl.constexpr, totals: Registers, records: Registers, scales: Value, x: Registers, offset: Value
-) -> Registers:
+def multiply(plan: gl.constexpr, totals: Registers, records: Registers, x: Registers, offset: Value) -> Registers:
     decoder: gl.constexpr = plan.decoder
     nothing, distance, owns = x
     sums = ptx.zeros(4, None)
@@ -78,7 +77,7 @@ def multiply(
             b = ptx.load_matrices(ptx.multiply_add(owns[2 * cell + block], distance + offset, nothing))
             sums = ptx.mma(sums, a[8 * block : 8 * block + 4], b[:2], plan.half)
             sums = ptx.mma(sums, a[8 * block + 4 : 8 * block + 8], b[2:], plan.half)
-    first, second = exponents.decode(scales, plan.half)
+    first, second = exponents.decode(records[0][decoder.code_words], plan.half)
     first, second = ptx.from_pair(first, plan.half), ptx.from_pair(second, plan.half)
     return (
         totals[0] + sums[0] * first[0],

@@ -32,11 +32,14 @@ def _emit(
     when: Value = None,
     pure: bool = False,
     updates: int = 0,
+    zeroed: bool = True,
 ) -> Any:
     """`$0`... are the results, then `args`. The first `updates` arguments share their registers with the results."""
     types = returns if isinstance(returns, tuple) else (returns,)
     if when is not None:
-        zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(len(types)))  # unset registers would stay live for ever
+        zeros = "".join(
+            f"mov.b32 ${i}, 0; " for i in range(len(types) * zeroed)
+        )  # unset registers would stay live for ever
         text, args = f"{zeros}@${len(types) + len(args)} {text}", [*args, when]
     values = [semantic.to_tensor(arg) for arg in args]
 
@@ -96,7 +99,6 @@ thread = _instruction("mov.u32 $0, %tid.x;", I32, pure=True)
 from_first_lane = _instruction("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", I32)
 from_lane = _instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", F32)
 from_lane_xor = _instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", F32)
-_any = _instruction("{ .reg .pred p; vote.sync.any.pred p, $1, -1; selp.b32 $0, 1, 0, p; }", I32)
 _elect = _instruction("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", I32)
 sync_warp = _instruction("bar.warp.sync -1;")
 sync_threads = _instruction("bar.sync $0, $1;")  # barrier, threads
@@ -121,11 +123,6 @@ def sum_over_lanes(value: Value, LANES: gl.constexpr) -> Value:
         if 1 << bit < LANES:
             value += from_lane_xor(value, 1 << bit)
     return value
-
-
-@gluon.jit
-def in_any_lane(condition: Value) -> Value:
-    return _any(condition) != 0
 
 
 @gluon.jit
@@ -202,9 +199,17 @@ def rescale(pairs: Registers, factor: Value, gains: Registers, HALF: gl.constexp
 
 
 @_template
-def load(emit: Emit, space: str, address: Value, count: int, dtype: Any = U32, when: Value = None) -> Registers:
-    """`count` words. They are zero where `when` is false."""
-    return emit(f"ld.{space}{_vector(count)} {_list(0, count)}, [${count}];", [address], (dtype,) * count, when=when)
+def load(
+    emit: Emit, space: str, address: Value, count: int, dtype: Any = U32, when: Value = None, zeroed: bool = True
+) -> Registers:
+    """`count` words. Where `when` is false they are zero, or else undefined."""
+    return emit(
+        f"ld.{space}{_vector(count)} {_list(0, count)}, [${count}];",
+        [address],
+        (dtype,) * count,
+        when=when,
+        zeroed=zeroed,
+    )
 
 
 @_template
@@ -216,8 +221,7 @@ load_byte = _instruction("ld.global.u8 $0, [$1];", I32)
 load_matrices = _instruction("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", (U32,) * 4)
 copy_16_bytes = _instruction("cp.async.cg.shared.global [$0], [$1], 16;")
 wait_for_copies = _instruction("cp.async.wait_all;")
-# Both return the count so far, and wrap to zero after the given last value.
-count_in_shared = _instruction("atom.relaxed.cta.shared.inc.u32 $0, [$1], $2;", I32)
+# Returns the count so far, and wraps to zero after the given last value.
 count_in_global = _instruction("atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", I32)
 _shared_base = _instruction("mov.u32 $0, global_smem;", I32, pure=True)
 
@@ -235,19 +239,19 @@ def shared_memory(KILOBYTES: gl.constexpr) -> Value:
 
 init_barrier = _instruction("mbarrier.init.shared.b64 [$0], $1;")  # barrier, arrivals a phase
 publish_barriers = _instruction("fence.mbarrier_init.release.cluster;")
-arrive = _instruction("mbarrier.arrive.shared.b64 _, [$0], $1;")  # barrier, arrivals
+arrive = _instruction("mbarrier.arrive.shared.b64 _, [$0];")
+arrive_times = _instruction("mbarrier.arrive.shared.b64 _, [$0], $1;")
 expect_bytes = _instruction("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;")
 arrive_after_copies = _instruction("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];")
 # Takes the destination, source, bytes and barrier. The constant is the policy of leaving L2 first.
-copy_bytes_once = _instruction(
+copy_bytes = _instruction(
     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
     " [$0], [$1], $2, [$3], 0x12F0000000000000;"
 )
-copy_bytes = _instruction("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];")
 prefetch_bytes = _instruction("cp.async.bulk.prefetch.L2.global [$0], $1;")
 prefetch_tensor_map = _instruction("prefetch.tensormap [$0];")
-copy_box = _instruction(  # destination, tensor map, second and third coordinates of four, barrier
-    "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {0, $2, $3, 0}], [$4];"
+copy_box = _instruction(  # destination, tensor map, first two coordinates of four, barrier
+    "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {$2, $3, 0, 0}], [$4];"
 )
 publish_stores = _instruction("fence.proxy.async.shared::cta;")
 store_box = _instruction(  # source, tensor map, column, row
@@ -256,13 +260,19 @@ store_box = _instruction(  # source, tensor map, column, row
 wait_for_box_reads = _instruction("cp.async.bulk.wait_group.read 0;")
 
 
+has_passed = _instruction(
+    "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [$1], $2; selp.b32 $0, 1, 0, p; }", I32
+)
+
+
 @_template
-def wait_for_phase(emit: Emit, barrier: Value, parity: Value, can_sleep: bool = True) -> None:
+def wait_for_phase(emit: Emit, barrier: Value, parity: Value, can_sleep: bool = True, unless: Value = None) -> None:
     wait = "try_wait" if can_sleep else "test_wait"
-    emit(
-        f"{{ .reg .pred p; AGAIN: mbarrier.{wait}.parity.shared.b64 p, [$0], $1; @!p bra.uni AGAIN; }}",
-        [barrier, parity],
-    )
+    loop = f".reg .pred p; AGAIN: mbarrier.{wait}.parity.shared.b64 p, [$0], $1; @!p bra.uni AGAIN;"
+    if unless is None:
+        emit(f"{{ {loop} }}", [barrier, parity])
+    else:
+        emit(f"{{ @$2 bra.uni DONE; {loop} DONE: }}", [barrier, parity, unless])
 
 
 @_template

@@ -1,14 +1,13 @@
 """A team's ring of weights in shared memory, for the narrow loop.
 
-A slot is a step for each member, so that copies are long and made of whole lines. After them come a barrier that says
-it is full, and a count of the members that have read it. The last to do so refills it, so no warp waits for another.
+A slot is a step for each member, so that copies are long and made of whole lines. After them come two barriers, full
+and empty. No warp is set aside to copy: the team's leader refills a slot as soon as all have read it.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from quantkit.kernels import ptx
-from quantkit.kernels.layout import load_step
 from quantkit.kernels.ptx import Registers, Value
 
 
@@ -21,7 +20,7 @@ def create(plan: gl.constexpr, memory: Value, team: Value, member: Value, lane: 
         for stage in gl.static_range(plan.stages):
             barrier = first + (stage * plan.slot_bytes + plan.copy_bytes)
             ptx.init_barrier(barrier, 1 if plan.card.overlaps else 32, when=when)
-            ptx.store("shared", barrier + 8, (0,), when=when)
+            ptx.init_barrier(barrier + 8, 32 * plan.members, when=when)
         if plan.card.overlaps:
             ptx.publish_barriers()
         ptx.sync_warp()
@@ -34,7 +33,7 @@ def request(plan: gl.constexpr, slot: Value, source: Value, size: Value, lane: V
     if plan.card.overlaps:
         when = ptx.one_lane()
         ptx.expect_bytes(slot + plan.copy_bytes, size, when=when)
-        ptx.copy_bytes_once(slot, source, size, slot + plan.copy_bytes, when=when)
+        ptx.copy_bytes(slot, source, size, slot + plan.copy_bytes, when=when)
     else:
         for start in gl.static_range(0, plan.copy_bytes, 512):
             at = start + 16 * lane
@@ -43,20 +42,15 @@ def request(plan: gl.constexpr, slot: Value, source: Value, size: Value, lane: V
 
 
 @gluon.jit
-def take(plan: gl.constexpr, slot: Value, phase: Value, member: Value, lane: Value) -> Registers:
+def wait_until_full(plan: gl.constexpr, slot: Value, phase: Value) -> None:
     ptx.wait_for_phase(slot + plan.copy_bytes, phase, plan.card.overlaps)
-    return load_step(plan, slot + member * plan.step_bytes, lane)
 
 
 @gluon.jit
-def is_last_to_leave(plan: gl.constexpr, slot: Value, lane: Value) -> Value:
-    """The count queues behind the warp's reads, so no copy can overtake them once it is known.
-
-    A fence would do that too, but it also waits for every load from global memory.
-    """
-    ptx.sync_warp()
-    count = ptx.count_in_shared(slot + plan.copy_bytes + 8, plan.members - 1, when=lane == 0)
-    return ptx.in_any_lane(count == plan.members - 1)
+def leave(plan: gl.constexpr, slot: Value, phase: Value, after: Value, refills: Value) -> None:
+    """Every member does so once it has read the slot. The one that refills it waits for the rest."""
+    ptx.arrive(slot + plan.copy_bytes + 8 + after)
+    ptx.wait_for_phase(slot + plan.copy_bytes + 8, phase, plan.card.overlaps, unless=~refills)
 
 
 @gluon.jit

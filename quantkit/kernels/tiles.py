@@ -12,36 +12,43 @@ from quantkit.kernels.ptx import Registers, Value
 
 
 @gluon.jit
-def add_groups(plan: gl.constexpr, sums: Registers, memory: Value, group: Value) -> Registers:
-    """The first group gets the total, through `memory`."""
+def add_groups(plan: gl.constexpr, sums: Registers, memory: Value, is_first: Value) -> Registers:
+    """The first of two groups gets the total, through `memory`."""
     THREADS: gl.constexpr = 32 * plan.strips  # in a group
-    SIZE: gl.constexpr = 4 * THREADS * len(sums)
     mine = memory + 16 * (ptx.thread() % THREADS)
     for i in gl.static_range(0, len(sums), 4):
-        ptx.store("shared", mine + (group - 1) * SIZE + 4 * THREADS * i, sums[i : i + 4], when=group > 0)
+        ptx.store("shared", mine + 4 * THREADS * i, sums[i : i + 4], when=~is_first)
     ptx.sync_threads(1, 32 * plan.warps)
-    for other in gl.static_range(plan.groups - 1):
-        theirs = ()
-        for i in gl.static_range(0, len(sums), 4):
-            theirs += ptx.load("shared", mine + (other * SIZE + 4 * THREADS * i), 4, gl.float32, when=group == 0)
-        sums = epilogue.add(sums, theirs)
-    return sums
+    theirs = ()
+    for i in gl.static_range(0, len(sums), 4):
+        theirs += ptx.load("shared", mine + 4 * THREADS * i, 4, gl.float32, when=is_first)
+    return epilogue.add(sums, theirs)
 
 
 @gluon.jit
-def _add_parts(plan: gl.constexpr, address: Value, parts: Value) -> Registers:
-    """A lane's sums for one box of tokens, in the order of the parts, with four of those in flight."""
-    COUNT: gl.constexpr = plan.box_tokens // 2
-    total = ptx.zeros(COUNT, None)
-    for first in range(0, parts, 4):
+def add_parts(plan: gl.constexpr, sums: Registers, partials: Value, counters: Value, sharers: Registers) -> Registers:
+    """Leave this program's sums in global memory. The last of the tile's sharers to do so gets the total, and is told.
+
+    Each program has room for two pieces: one that began in the program before it, and then one that it begins.
+    """
+    SIZE: gl.constexpr = 64 * plan.tokens * plan.strips
+    first, parts = sharers
+    warp, lane = ptx.warp_and_lane()
+    partials += 64 * plan.tokens * warp + 16 * lane
+    mine = partials + max(2 * gl.program_id(0), 2 * first + 1) * SIZE
+    for i in gl.static_range(0, len(sums), 4):
+        ptx.store("global.cg", mine + 128 * i, sums[i : i + 4])
+    is_last = scratch.is_last(counters + 4 * (first * plan.strips + warp), parts)
+    sums = ptx.zeros(len(sums), None)
+    for done in range(0, gl.where(is_last, parts, 0), plan.parts_in_flight):  # in a fixed order
         loaded = ()
-        for part in gl.static_range(4):
-            for i in gl.static_range(0, COUNT, 4):
-                at = address + ((first + part) * (64 * plan.tokens) + 128 * i)
-                loaded += ptx.load("global.cg", at, 4, gl.float32, when=first + part < parts)
-        for part in gl.static_range(4):
-            total = epilogue.add(total, loaded[part * COUNT : (part + 1) * COUNT])
-    return total
+        for part in gl.static_range(plan.parts_in_flight):
+            theirs = partials + (2 * first + max(2 * (done + part), 1)) * SIZE
+            for i in gl.static_range(0, len(sums), 4):
+                loaded += ptx.load("global.cg", theirs + 128 * i, 4, gl.float32, when=done + part < parts)
+        for part in gl.static_range(plan.parts_in_flight):
+            sums = epilogue.add(sums, loaded[part * len(sums) : (part + 1) * len(sums)])
+    return sums, is_last
 
 
 @gluon.jit
@@ -68,39 +75,17 @@ def store(plan: gl.constexpr, sums: Registers, corner: Registers, factors: Regis
 
 
 @gluon.jit
-def store_part(
-    plan: gl.constexpr,
-    sums: Registers,
-    corner: Registers,
-    factors: Registers,
-    y: Value,
-    strips: Value,
-    share: Registers,
-) -> None:
-    """Leave one part of a strip's sums in global memory. The last warp to do so adds them up and stores them."""
-    strip, first, tokens = corner
-    partials, counters, index, part, parts = share
-    ours = partials + (index * parts * (64 * plan.tokens) + 16 * (ptx.thread() & 31))
-    for i in gl.static_range(0, len(sums), 4):
-        ptx.store("global.cg", ours + (part * (64 * plan.tokens) + 128 * i), sums[i : i + 4])
-    if scratch.is_last(counters + 4 * index, parts):
-        for at in range(0, plan.tokens, plan.box_tokens):
-            total = _add_parts(plan, ours + 64 * at, parts)
-            store(plan, total, (strip, first + at, tokens), factors, y, strips)
-
-
-@gluon.jit
 def stage(plan: gl.constexpr, sums: Registers, corner: Registers, factors: Registers, slot: Value) -> None:
     """Into shared memory, from where whole lines leave while the next tile is multiplied.
 
-    Each four strips are a cell of y.
+    Each four strips are a cell of y, and have a slot.
     """
     _, first, tokens = corner
     warp, lane = ptx.warp_and_lane()
-    cell, column = slot + warp // 4 * (128 * plan.tokens), warp % 4 * 32 + (lane & 28)
+    column = warp % 4 * 32 + (lane & 28)
     for box in gl.static_range(0, plan.tokens, plan.box_tokens):
         row = boxes.start(plan, first + box, tokens) - first + 2 * (lane & 3)
-        to = [cell + 128 * (row + i) + (column ^ (row + i & 7) * 16) for i in (0, 1)]
+        to = [slot + 128 * (row + i) + (column ^ (row + i & 7) * 16) for i in (0, 1)]
         for at in gl.static_range(0, plan.box_tokens, 8):
             pairs = _pairs(plan, sums[(box + at) // 2 : (box + at) // 2 + 4], first + row + at, tokens, factors)
             for i in gl.static_range(2):

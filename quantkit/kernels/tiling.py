@@ -4,104 +4,112 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple
 
 from quantkit.kernels.launch import Card
 from quantkit.kernels.layout import STRIP, Decoder
 from quantkit.kernels.wide import Wide
+from quantkit.kernels.work import POINT
 
-# The tiles, as (tokens, strips, groups), and the microseconds in which an H100's processor multiplies one cell of each.
-CELL_TIMES = {
-    (16, 4, 1): 0.086,
-    (16, 4, 2): 0.09,
-    (16, 16, 1): 0.32,
-    (32, 4, 1): 0.093,
-    (32, 4, 2): 0.1,
-    (32, 16, 1): 0.36,
-    (64, 4, 1): 0.124,
-    (64, 4, 2): 0.13,
-    (64, 8, 2): 0.225,
-    (64, 16, 1): 0.44,
-    (80, 4, 2): 0.145,
-    (96, 4, 2): 0.158,
-    (112, 4, 2): 0.172,
-    (128, 4, 2): 0.186,
-    (96, 8, 1): 0.295,
-    (112, 8, 1): 0.32,
-    (128, 8, 1): 0.345,
-    (144, 8, 1): 0.375,
-    (160, 8, 1): 0.405,
-    (176, 8, 1): 0.45,
-    (192, 8, 1): 0.49,
-    (208, 8, 1): 0.53,
-    (224, 8, 1): 0.555,
-    (256, 8, 1): 0.63,
+# The tiles: for each (strips, groups), their tokens.
+TILES = {
+    (4, 1): (16, 32, 64),
+    (4, 2): (*range(16, 257, 16),),
+    (8, 1): (*range(96, 289, 16), 120, 136, 152),
+    (8, 2): (16, 32, 64),
+    (12, 1): (96, 128, 160),
 }
-MAX_SPLITS = 8
+MAX_PARTS = 8  # of a shared tile
+MAX_ROUNDS = 8  # of tiles, past which sharing them gains too little
+MAX_TRIES = 8  # of ways to make two launches
 # Each tile is a kernel to compile. Up to the last of these token counts, a layer keeps to the few that serve them best.
-COMMON_TOKENS, FEW = (9, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 256, 300), 6
+COMMON_TOKENS, FEW = (9, 16, 32, 64, 128, 192, 256, 300), 6
 
 
 class Tiling(NamedTuple):
-    """One launch: a block of y that is `rows` by `columns` tiles, each in `splits` pieces."""
+    """One launch: a block of y that is `rows` by `columns` tiles."""
 
     plan: Wide
-    steps: int  # in a strip
     first_strip: int
     first_token: int
     columns: int
     rows: int
-    splits: int
+    steps: int  # in a tile
+    sharers: int = 0  # programs that take equal shares of all the steps. With none, they take turns at whole tiles.
 
     @property
-    def pieces(self) -> int:
-        return self.columns * self.rows * self.splits
+    def tiles(self) -> int:
+        return self.columns * self.rows
 
     @property
     def programs(self) -> int:
-        return min(self.pieces, self.plan.places)
+        return self.sharers or min(self.tiles, self.plan.places)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        share = -(-(self.tiles * self.steps << POINT.value) // (self.sharers or self.tiles))
+        return *self[1:-1], share
 
     @property
     def area(self) -> int:
         """Strips times tokens."""
-        return self.columns * self.plan.strips * self.rows * self.plan.tokens
+        return self.tiles * self.plan.strips * self.plan.tokens
 
     @property
     def scratch_floats(self) -> int:
-        return self.pieces * self.plan.strips * STRIP * self.plan.tokens if self.splits > 1 else 0
+        return 2 * self.sharers * self.plan.strips * STRIP * self.plan.tokens
 
     @property
     def time(self) -> float:
         """Microseconds, fitted to timings on an H100."""
-        plan, processors = self.plan, self.plan.card.processors
-        turns, size = math.ceil(self.pieces / processors), plan.tokens * plan.strips / 1024  # in 64 kB of sums
-        cells = math.ceil(self.steps / self.splits) * plan.groups * plan.cells
-        multiplying = turns * cells * CELL_TIMES[plan.tokens, plan.strips, plan.groups]
-        multiplying *= 0.77 + 0.23 * self.pieces / (turns * processors)  # idle processors leave the others more power
-        multiplying *= 1.7 if turns < plan.residents else 1  # four warps alone cannot fill a processor
-        reading = self.columns * self.steps * plan.slot_bytes / 3e6
-        adding = 0.7 + size * (3.3 + 0.55 * self.splits) if self.splits > 1 else 0
-        return 1.6 + (multiplying**4 + reading**4) ** 0.25 + turns * (0.2 + 1.5 * size) + adding
+        plan, tiles, shares = self.plan, self.tiles, self.sharers or self.tiles
+        turns = math.ceil(shares / plan.card.processors)
+        is_ragged = self.sharers % tiles > 0  # shares cross from tile to tile
+
+        # The loop takes about as long as the slowest of arithmetic, memory and L2.
+        decoding, multiplying = 0.02 if plan.decoder.is_quick else 0.024, 0.00031 * plan.tokens  # a cell of one strip
+        cells = turns * math.ceil(self.steps * tiles / shares) * plan.groups * plan.cells * plan.strips
+        arithmetic = cells * math.hypot(decoding, multiplying)
+        arithmetic *= 0.92 + 0.08 * shares / (turns * plan.card.processors)  # idle ones leave the others more power
+        arithmetic *= 1.75 if turns < plan.residents else 1  # four warps alone cannot fill a processor
+        memory = self.columns * self.steps * plan.slot_bytes / 3e6
+        rate = 10e6 if is_ragged else 16e6  # programs that read the same columns of x together are served together
+        cache = tiles * self.steps * (plan.slot_bytes + plan.x_gap * plan.x_slot_bytes) / rate
+
+        size = plan.tokens * plan.strips / 1024  # in 64 kB of sums
+        pieces = turns * max(1, tiles / shares + is_ragged)
+        storing = pieces * (0.28 + size * (0.15 if plan.stages_output else 0.5))
+        adding = 1.2 + size * (1.2 + 0.7 * max(2, shares / tiles)) + is_ragged * (0.4 + 0.9 * size)
+        return 1.4 + (arithmetic**4 + memory**4 + cache**4) ** 0.25 + storing + (adding if self.sharers else 0)
 
 
 def cover(decoder: Decoder, half: str, card: Card, strips: int, records: int, tokens: int) -> tuple[Tiling, ...]:
     """Large tiles may leave a last round that keeps few processors busy. Smaller ones then take what is left."""
     usable = plans(decoder, half, card, records)
-    usable = _few(usable, records, strips) if tokens <= COMMON_TOKENS[-1] else usable
-    options = functools.partial(tilings, usable, records, strips, tokens)
-    wholes = [*options()]
+    if tokens <= COMMON_TOKENS[-1]:
+        usable = for_rest = _few(usable, records, strips)
+    else:  # the rest is too little to be worth many kernels
+        for_rest = tuple(plan for plan in usable if plan.tokens % 64 == 0 or plan.tokens in (16, 32, 96))
+    wholes = [*tilings(usable, records, strips, tokens)]
     best: tuple[Tiling, ...] = (min(wholes, key=_time),)
-    for whole in reversed(wholes):
-        plan, full = whole.plan, whole.pieces - whole.pieces % whole.plan.places
-        columns, rows = full // whole.rows, full // whole.columns
-        for most, corner in [
-            (whole._replace(columns=columns), (columns * plan.strips, 0)),
-            (whole._replace(rows=rows), (0, rows * plan.tokens)),
-        ]:
-            # The rest is at best as quick for its size. Skipping on that keeps a new prompt length cheap to plan.
-            if 0 < most.pieces < whole.pieces and most.time * max(1, strips * tokens / most.area) < _time(*best):
-                best = min(best, (most, min(options(*corner), key=_time)), key=lambda launches: _time(*launches))
+    starts = [start for whole in wholes if not whole.sharers for start in _full_rounds(whole)]
+    # The rest is at best as quick for its size. Stopping on that keeps a new prompt length cheap to plan.
+    bounds = [most.time * max(1, strips * tokens / most.area) for most, _ in starts]
+    for bound, (most, corner) in sorted(zip(bounds, starts, strict=True), key=itemgetter(0))[:MAX_TRIES]:
+        if bound < _time(*best):
+            rest = min(tilings(for_rest, records, strips, tokens, *corner), key=_time)
+            best = min(best, (most, rest), key=lambda launches: _time(*launches))
     return best
+
+
+def _full_rounds(whole: Tiling) -> Iterator[tuple[Tiling, tuple[int, int]]]:
+    """As many of its columns, or of its rows, as leave out the last round, and the corner at which the rest begins."""
+    full = whole.tiles - whole.tiles % whole.plan.places
+    if 0 < (columns := full // whole.rows) < whole.columns:
+        yield whole._replace(columns=columns), (columns * whole.plan.strips, 0)
+    if 0 < (rows := full // whole.columns) < whole.rows:
+        yield whole._replace(rows=rows), (0, rows * whole.plan.tokens)
 
 
 def tilings(
@@ -113,29 +121,34 @@ def tilings(
             continue
         steps = records // (plan.unroll * plan.groups)
         columns, rows = math.ceil((strips - first_strip) / plan.strips), math.ceil((tokens - first_token) / plan.tokens)
-        room = 1 if plan.stages_output or plan.tokens > 128 else min(MAX_SPLITS, steps, plan.places // (columns * rows))
-        for splits in {1, max(1, room // 2), max(1, room)}:
-            yield Tiling(plan, steps, first_strip, first_token, columns, rows, splits)
+        whole, tiles = Tiling(plan, first_strip, first_token, columns, rows, steps), columns * rows
+        yield whole
+        if plan.shares_tiles and tiles < MAX_ROUNDS * plan.places:
+            parts = min(MAX_PARTS, steps)
+            room = min(parts, plan.places // tiles)
+            for sharers in {room // 2 * tiles, room * tiles, min(parts * tiles, plan.places)}:
+                if sharers and tiles % sharers:
+                    yield whole._replace(sharers=sharers)
 
 
 @functools.cache
 def plans(decoder: Decoder, half: str, card: Card, records: int) -> tuple[Wide, ...]:
     found = []
-    for tokens, strips, groups in CELL_TIMES:
+    for tokens, strips, groups in [(tokens, *warps) for warps, counts in TILES.items() for tokens in counts]:
         plan = Wide(decoder, half, card, tokens, 2, strips, groups)
         if (
             records % (2 * groups)
-            or plan.x_slots < 4
+            or plan.x_slots * plan.x_cells < 3 * plan.cells
             or plan.step_bytes > 2200
-            or (plan.cells > 2 and (tokens > 32 or plan.warps > 8))
+            or (plan.cells > 2 and tokens > 32)
         ):
             plan = replace(plan, unroll=1)
-        # With fewer steps than slots, a warp could stage two tiles before another has staged one.
-        if (strips, groups) == (8, 1) and plan.cells == 2 and records // plan.unroll >= plan.x_slots:
+        # With fewer cells than slots, a warp could stage two tiles before another has staged one.
+        if tokens * strips > 1024 and records * decoder.cells >= plan.x_slots:
             plan = replace(plan, stages_output=True)
         if decoder.operand == "s8" and plan.mma_tokens % 16:  # integer MMAs come in fewer widths
             continue
-        if records % groups == 0 and min(plan.slots, plan.x_slots) >= 2 and plan.borrowed_bytes <= plan.x_slot_bytes:
+        if records % groups == 0 and plan.slots >= 2 and plan.x_slots > max(1, plan.borrowed_slots):
             found.append(plan)
     return tuple(found)
 

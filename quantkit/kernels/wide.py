@@ -1,23 +1,25 @@
 """The loop for many tokens, on Hopper's `wgmma`.
 
-A program takes one tile after another, each of 4 to 16 strips by up to 256 tokens. Half of its warps multiply: each
-decodes a strip into the registers of the MMA's left operand. Of the other half, one brings weights, one brings x and
-one stores large tiles. Where tiles are few, more warps share the columns: groups within a program add up in shared
-memory, and programs in global memory.
+A program takes one piece after another (`work.py`) of tiles that have 4 to 12 strips and up to 288 tokens. Some of its
+warps multiply (`multiply.py`). Of the rest, one brings weights, one brings x and one stores large tiles (`supply.py`).
+Where tiles are few, more warps share the columns: groups within a program add up in shared memory, and programs in
+global memory (`tiles.py`).
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from triton import next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import boxes, channel, epilogue, ptx, supply, tiles
+from quantkit.kernels import boxes, channel, epilogue, multiply, ptx, supply, tiles, work
 from quantkit.kernels.launch import Card, build
-from quantkit.kernels.layout import CELL, Decoder, Steps, load_gains, load_step
-from quantkit.kernels.ptx import Registers, Value
+from quantkit.kernels.layout import CELL, Decoder, Steps, decode_gains, load_gains
+from quantkit.kernels.ptx import Value
 
+REGISTERS = 2**16  # on a processor
 SPARE_REGISTERS = gl.constexpr(32)
 CREATED = gl.constexpr(0)  # the barrier after which the channels may be used
 
@@ -30,15 +32,15 @@ class Wide(Steps):
     tokens: int  # in a tile
     unroll: int  # records in a warp's step
     strips: int  # in a tile
-    groups: int = 1  # of warps. They take turns at the steps.
-    stages_output: bool = False  # through a slot of x. Such a tile is never split.
+    groups: int = 1  # of warps, one or two. They take turns at the steps.
+    stages_output: bool = False  # through slots of x
 
-    @property
+    @cached_property
     def warps(self) -> int:
         """Those that multiply."""
         return self.groups * self.strips
 
-    @property
+    @cached_property
     def residents(self) -> int:
         """Programs that fit on a processor."""
         return 2 if self.warps == 4 else 1
@@ -52,9 +54,24 @@ class Wide(Steps):
         return 228 // self.residents - 1
 
     @property
+    def all_warps(self) -> int:
+        return next_power_of_2(self.warps + 3)
+
+    @property
     def registers(self) -> int:
-        """Of a thread that multiplies, once its twin in the other half has given up all but a few."""
-        return 2**16 // (32 * self.warps * self.residents) - SPARE_REGISTERS.value
+        """Of a thread that multiplies, once the others have given up all but a few."""
+        spare = (self.all_warps - self.warps) * SPARE_REGISTERS.value
+        return (REGISTERS // (32 * self.residents) - spare) // self.warps
+
+    @cached_property
+    def shares_tiles(self) -> bool:
+        """Whether programs may split a tile's columns. Larger tiles' sums take too long through global memory."""
+        return not self.stages_output and self.tokens <= 128
+
+    @property
+    def parts_in_flight(self) -> int:
+        """Of a shared tile's sums: as many as the registers hold beside their total."""
+        return max(1, min(4, (self.registers - 32) // (self.tokens // 2) - 1))
 
     @property
     def overlaps_steps(self) -> bool:
@@ -68,8 +85,8 @@ class Wide(Steps):
 
     @cached_property
     def box_tokens(self) -> int:
-        """In one copy. x should have at least as many."""
-        return self.tokens // 2
+        """In one copy, which takes them in eights. x must have at least as many."""
+        return self.tokens if self.tokens % 16 else self.tokens // 2
 
     @property
     def run_bytes(self) -> int:
@@ -82,26 +99,36 @@ class Wide(Steps):
 
     @property
     def x_cells(self) -> int:
-        """In a slot, which holds them in turn for each eight tokens."""
-        return self.groups * self.cells
+        """Of a group, in a slot. Large tiles take x cell by cell, or too few slots would fit."""
+        return 1 if self.tokens > 64 else self.cells
 
     @property
+    def x_pitch(self) -> int:
+        """For each eight tokens, a slot holds each group's cells."""
+        return self.groups * self.x_cells * 8 * 2 * CELL
+
+    @cached_property
     def x_slot_bytes(self) -> int:
-        return self.x_cells * self.tokens * 2 * CELL
+        return self.tokens // 8 * self.x_pitch
+
+    @cached_property
+    def x_gap(self) -> int:
+        """From one of a slot's cells to the next, in x. It is also the number of slots in a step."""
+        return self.cells // self.x_cells
 
     @property
-    def borrowed_bytes(self) -> int:
-        """Of a slot of x, which stays empty after each piece for the staged output or the other groups' sums."""
-        return self.tokens * self.strips * (32 if self.stages_output else 64 * (self.groups - 1))
+    def borrowed_slots(self) -> int:
+        """Of x, which stay empty after each piece for the staged output or the other groups' sums."""
+        return self.strips // 4 if self.stages_output else int(self.groups > 1)
 
     @property
     def x_slots(self) -> int:
-        return min(4, (self.barriers_offset - 2 * self.slot_bytes) // self.x_slot_bytes)
+        return min(4 * self.x_gap, (self.barriers_offset - 2 * self.slot_bytes) // self.x_slot_bytes)
 
     @property
     def slots(self) -> int:
         """Of weights. A deeper queue than keeps memory busy only delays the steps that are needed now."""
-        return min(2 if self.cells >= 4 else 3, (self.barriers_offset - self.weights_offset) // self.slot_bytes)
+        return min(3 if self.cells >= 4 else 4, (self.barriers_offset - self.weights_offset) // self.slot_bytes)
 
     @property
     def early_slots(self) -> int:
@@ -119,66 +146,10 @@ class Wide(Steps):
 
     def compile(self) -> Any:
         types = {"x": boxes.X_TYPE, "y_boxes": boxes.Y_TYPE if self.stages_output else "i32"}
-        kernel = build(wide, self, self.card, 2 * self.warps, (self.registers + SPARE_REGISTERS.value) // 2, types)
-        boxes.set_sizes(kernel, self.box_tokens, self.x_cells)
+        registers = REGISTERS // (32 * self.all_warps * self.residents)
+        kernel = build(wide, self, self.card, self.all_warps, registers, types)
+        boxes.set_sizes(kernel, self.box_tokens, self.groups * self.x_cells)
         return kernel
-
-
-@gluon.jit
-def _multiply(plan: gl.constexpr, sums: Registers, a: Registers, x: Value) -> Registers:
-    # A matrix descriptor: the address in units of 16 bytes, the same to the next eight tokens, a 128-byte swizzle.
-    b = (x >> 4).to(gl.uint32).to(gl.int64) | (0x4000_0000_0001_0000 + (64 * plan.x_cells << 32))
-    OPERAND: gl.constexpr = plan.decoder.operand or plan.half
-    ptx.begin_wgmmas()
-    for i in gl.static_range(4):
-        before, sums = sums, ()
-        for token in gl.static_range(0, plan.tokens, plan.mma_tokens):
-            part = before[token // 2 : (token + plan.mma_tokens) // 2]
-            sums += ptx.wgmma(part, a[4 * i : 4 * i + 4], b + (2 * i + 8 * token * plan.x_cells), OPERAND)
-    ptx.commit_wgmmas()
-    return sums
-
-
-@gluon.jit
-def _zero_after(plan: gl.constexpr, records: Registers) -> Value:
-    """A zero that waits for each load. Those queue behind the MMAs' reads, where a release would overtake them."""
-    zero = ptx.pin((ptx.hidden_zero(),))[0]
-    for record in gl.static_range(plan.unroll):
-        for word in gl.static_range(len(records[record])):
-            if plan.decoder.starts_a_load[word]:
-                zero &= records[record][word]
-    return zero.to(gl.int32)
-
-
-@gluon.jit
-def _accumulate(plan: gl.constexpr, steps: Value, memory: Value, weights: Registers, x: Registers) -> Registers:
-    """The sums of one piece, and where the two channels stand after it."""
-    decoder: gl.constexpr = plan.decoder
-    warp, lane = ptx.warp_and_lane()
-    group = warp // plan.strips if plan.groups > 1 else 0
-    my_weights = memory + plan.weights_offset + warp % plan.strips * plan.run_bytes + group * plan.step_bytes
-    my_x, previous = memory + group * (1024 * plan.cells), -1
-    sums = ptx.pin(ptx.zeros(plan.tokens // 2, decoder.operand))
-    while steps > 0:
-        channel.wait(weights)
-        records = load_step(plan, my_weights + weights[1] * plan.slot_bytes, lane)
-        channel.wait(x)
-        if not plan.overlaps_steps:
-            ptx.wait_for_wgmmas(0)
-        for cell in gl.static_range(plan.cells):
-            if cell == plan.overlaps_steps:  # the last step's MMAs have ended
-                channel.release(x[0], previous, previous >= 0)
-            a = ptx.pin(decoder.decode(decoder, records[cell // decoder.cells], cell % decoder.cells, plan.half))
-            if cell == 0:
-                channel.release(weights[0] + _zero_after(plan, records), weights[1], True)
-            sums = _multiply(plan, sums, a, my_x + x[1] * plan.x_slot_bytes + 1024 * cell)
-            if cell < plan.cells - 1 or plan.overlaps_steps:  # the next cell decodes while this one multiplies
-                ptx.wait_for_wgmmas(1)
-        previous, steps = x[1], steps - 1
-        weights, x = channel.advance(weights, plan.slots), channel.advance(x, plan.x_slots)
-    ptx.wait_for_wgmmas(0)
-    channel.release(x[0], previous, True)
-    return epilogue.as_floats(ptx.pin(sums)), weights, x
 
 
 @gluon.jit
@@ -192,67 +163,64 @@ def wide(
     tokens: gl.int32,
     strips: gl.int32,
     strip_bytes: gl.int32,
-    steps: gl.int32,
     first_strip: gl.int32,
     first_token: gl.int32,
     columns: gl.int32,
     rows: gl.int32,
-    splits: gl.int32,
+    steps: gl.int32,
+    share: gl.int32,
     partials: gl.int64,
     counters: gl.int64,
     plan: gl.constexpr,
 ) -> None:
-    """A block of y, `rows` by `columns` tiles. Programs take turns at its pieces, each 1 / `splits` of a tile."""
+    """A block of y, `rows` by `columns` tiles."""
     ptx.let_next_kernel_start(True)
     warp, lane = ptx.warp_and_lane()
     memory, matrix = ptx.shared_memory(plan.kilobytes), (weight, strips, strip_bytes)
-    grid = (first_strip, first_token, columns, rows, steps, splits)
-    program, pieces, programs = gl.program_id(0), columns * rows * splits, gl.num_programs(0)
+    grid = (first_strip, first_token, columns, rows, steps, share)
     weights, xs = channel.start(memory + plan.barriers_offset), channel.start(memory + plan.barriers_offset + 128)
     if warp >= plan.warps:
         ptx.give_up_registers(SPARE_REGISTERS)
         if warp == plan.warps:
             channel.create(weights, plan.slots, plan.warps)
             ptx.pass_barrier(CREATED, 32 * (plan.warps + 2))
-            for piece in range(program, pieces, programs):
-                weights = supply.bring_weights(plan, matrix, supply.locate(plan, piece, grid), memory, weights)
+            supply.bring_weights(plan, matrix, grid, memory, weights)
         elif warp == plan.warps + 1:
             ptx.prefetch_tensor_map(boxes.x_map(), when=ptx.one_lane())
             channel.create(xs, plan.x_slots, plan.warps)
             ptx.pass_barrier(CREATED, 32 * (plan.warps + 2))
-            for piece in range(program, pieces, programs):
-                xs = supply.bring_x(plan, supply.locate(plan, piece, grid), tokens, memory, xs)
+            supply.bring_x(plan, tokens, grid, memory, xs)
         elif plan.stages_output and warp == plan.warps + 2:
             ptx.prefetch_tensor_map(boxes.y_map(), when=ptx.one_lane())
-            for piece in range(program, pieces, programs):
-                xs = supply.store_staged(plan, supply.locate(plan, piece, grid), memory, xs)
+            supply.store_staged(plan, grid, memory, xs[0])
     else:
         ptx.take_registers(plan.registers)
+        piece = work.first(plan, grid)
         ptx.sync_threads(CREATED, 32 * (plan.warps + 2))
-        for piece in range(program, pieces, programs):
-            strip, first, begin, end = supply.locate(plan, piece, grid)
+        while work.exists(piece, grid):
+            strip, first, begin, end = work.locate(plan, piece, grid)
             strip += warp % plan.strips
-            gains = load_gains(plan.decoder, supply.strip_address(matrix, strip) + steps * plan.run_bytes, lane)
+            gains = load_gains(supply.strip_address(matrix, strip) + steps * plan.run_bytes, lane)
             ptx.wait_for_previous_kernel(True)
-            factors = (token_scales, gains, epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane))
-            sums, weights, xs = _accumulate(plan, end - begin, memory, weights, xs)
-            corner, borrowed = (strip, first, tokens), memory + xs[1] * plan.x_slot_bytes
-            if plan.borrowed_bytes:
+            shift = epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane)
+            sums, weights, xs = multiply.accumulate(plan, end - begin, memory, weights, xs)
+            corner, factors = (strip, first, tokens), (token_scales, decode_gains(plan, gains), shift)
+            slot = xs[1]
+            for _ in gl.static_range(plan.borrowed_slots):
                 channel.wait(xs)
+                xs = channel.advance(xs, plan.x_slots)
             if plan.stages_output:
-                tiles.stage(plan, sums, corner, factors, borrowed)
+                slot = (slot + warp // 4) % plan.x_slots
+                tiles.stage(plan, sums, corner, factors, memory + slot * plan.x_slot_bytes)
                 ptx.pass_barrier(supply.STAGED, 32 * plan.warps + 32)
             else:
                 if plan.groups > 1:
-                    sums = tiles.add_groups(plan, sums, borrowed, warp // plan.strips)
-                if warp < plan.strips:
-                    if splits == 1:
-                        tiles.store(plan, sums, corner, factors, y, strips)
-                    else:
-                        tile, part = supply.divide(piece, splits)
-                        share = (partials, counters, tile * plan.strips + warp, part, splits)
-                        tiles.store_part(plan, sums, corner, factors, y, strips, share)
+                    sums = tiles.add_groups(plan, sums, memory + slot * plan.x_slot_bytes, warp < plan.strips)
+                has_total = warp < plan.strips
+                if plan.shares_tiles and has_total & (end - begin < steps):
+                    sums, has_total = tiles.add_parts(plan, sums, partials, counters, work.sharers(piece, grid))
+                if has_total:
+                    tiles.store(plan, sums, corner, factors, y, strips)
                 if plan.groups > 1:  # only now are its reads sure to have ended
-                    channel.release(xs[0], xs[1], True)
-            if plan.borrowed_bytes:
-                xs = channel.advance(xs, plan.x_slots)
+                    channel.release(xs[0], slot, True)
+            piece = work.following(plan, piece, grid)

@@ -1,4 +1,4 @@
-"""int4 and int8 in registers: a code masked into the mantissa of a large float is that float plus the code."""
+"""int4 and int8 in registers: a code in a float's mantissa is one multiply-add away from its weight."""
 
 from dataclasses import dataclass
 
@@ -16,32 +16,42 @@ from quantkit.kernels.launch import HALVES
 from quantkit.kernels.layout import Decoder, Field
 from quantkit.kernels.ptx import Registers, Value
 
+# In bf16 a code is read as a subnormal, so that the offset of the middle code is a power of two and the scale can join
+# the multiply-add without a second rounding. The slope makes up for most of the tiny step, and the gain for the rest.
+BF16_STEP, BF16_BOOST = 2.0**-133, 2.0**96
+
 
 @gluon.jit
-def _centred(codes: Value, BITS: gl.constexpr, HALF: gl.constexpr) -> Value:
-    """The low bits of each half of the word, less the middle code, exactly."""
-    BASE: gl.constexpr = 0x43004300 if HALF == "bf16" else 0x64006400  # 128 or 1024: a mantissa step is one
-    if HALF == "bf16" and BITS == 8:  # seven bits fit the mantissa; the eighth turns the other term's 256 into 128
-        return ptx.sub2(ptx.mask_xor(codes, 0x007F007F, BASE), ptx.mask_xor(codes, 0x00800080, 0x43804380), HALF)
+def _floats(word: Value, BITS: gl.constexpr, FIRST: gl.constexpr, HALF: gl.constexpr) -> Value:
+    """The code at bit `FIRST` of each half of the word, left where it lies in its byte."""
+    BASE: gl.constexpr = 0 if HALF == "bf16" else 0x64006400  # 1024, where fp16's step is one
+    if BITS == 8:
+        return ptx.permute(word, BASE, 0x5351 if FIRST else 0x5250)
     else:
-        return ptx.sub2(ptx.mask_xor(codes, (2**BITS - 1) * 0x10001, BASE), BASE + 2 ** (BITS - 1) * 0x10001, HALF)
+        return ptx.mask_xor(word >> (FIRST & 8), (2**BITS - 1 << FIRST % 8) * 0x10001, BASE)
 
 
 @gluon.jit
 def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.constexpr) -> Registers:
     BITS: gl.constexpr = self.format.bits
     SCALES: gl.constexpr = BITS * self.cells
+    FOLDS: gl.constexpr = HALF == "bf16" and not self.format.zero_point  # the scale into the line
+    LINES: gl.constexpr = self.bf16_lines if HALF == "bf16" else self.f16_lines
     pairs = ()
     for i in gl.static_range(16):
-        pair = _centred(words[BITS * CELL + i * BITS // 16] >> (i * BITS % 16), BITS, HALF)
+        pair = _floats(words[BITS * CELL + i * BITS // 16], BITS, i * BITS % 16, HALF)
+        slope, offset = LINES[i * BITS % 8 // 4]
+        if self.groups:
+            scale = scales.decode(words[SCALES + (16 * CELL + i) // self.pairs_in_group], self.scale_type, HALF)
+            scale = ptx.high_twice(scale) if i % 2 else ptx.low_twice(scale)
+            if FOLDS:
+                slope, offset = ptx.mul2(scale, slope, HALF), ptx.mul2(scale, offset, HALF)
+        pair = ptx.fma2(pair, slope, offset, HALF)
         if self.format.zero_point:
             zeros = words[SCALES + self.groups + (16 * CELL + i) // self.pairs_in_group // 2]
             zeros = ptx.permute(zeros, zeros, 0x1111 * ((16 * CELL + i) // self.pairs_in_group % 2 * 2 + i % 2))
-            pair = ptx.sub2(pair, _centred(zeros, BITS, HALF), HALF)
-        if self.groups:
-            scale = scales.decode(words[SCALES + (16 * CELL + i) // self.pairs_in_group], self.scale_type, HALF)
-            pair = ptx.mul2(pair, ptx.high_twice(scale) if i % 2 else ptx.low_twice(scale), HALF)
-        pairs += (pair,)
+            pair = ptx.sub2(pair, ptx.fma2(_floats(zeros, BITS, 0, HALF), *LINES[0], HALF), HALF)
+        pairs += (ptx.mul2(pair, scale, HALF) if self.groups and not FOLDS else pair,)
     return pairs
 
 
@@ -50,6 +60,21 @@ class IntegerDecoder(Decoder):
     format: Integer
 
     decode = _decode
+    bf16_gain = 1 / (BF16_STEP * BF16_BOOST)
+
+    @property
+    def bf16_lines(self) -> tuple[tuple[int, ...], ...]:
+        return self._lines(torch.bfloat16, 0, BF16_STEP, BF16_BOOST)
+
+    @property
+    def f16_lines(self) -> tuple[tuple[int, ...], ...]:
+        return self._lines(torch.float16, 1024, 1, 1)
+
+    def _lines(self, dtype: torch.dtype, base: float, step: float, boost: float) -> tuple[tuple[int, ...], ...]:
+        """For a byte's low and high code, the slope and offset that take `_floats` to the code less the middle one."""
+        lines = [[boost / place, -boost * (base / place + 2 ** (self.format.bits - 1) * step)] for place in (1, 16)]
+        bits = torch.tensor(lines, dtype=dtype, device="cpu").view(torch.uint16).tolist()
+        return tuple(tuple(0x10001 * half for half in line) for line in bits)
 
     @property
     def groups(self) -> int:
