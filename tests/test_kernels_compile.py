@@ -101,11 +101,19 @@ def test_tiles_of_two_mmas_compile_for_eight_bit_operands(name):
     assert halved and all("wgmma" in plan.compile().asm["ptx"] for plan in halved)
 
 
-@pytest.mark.parametrize(("half", "barriers"), [("f16", 3), ("bf16", 2)])
-def test_no_barrier_is_copied_into_a_branch(half, barriers):
-    """Half a warp in each copy would hang the kernel. At this width, x ends in the middle of a warp."""
-    plan = Narrow(decoder_for(get_format("lut3"), 576, HOPPER), half, HOPPER, 60, 9, norm=True, one_token=True)
-    assert len(re.findall(r"bar\.sync %r", plan.compile().asm["ptx"])) == barriers
+@pytest.mark.parametrize(
+    ("half", "strips", "records", "options", "barriers"),
+    [
+        ("f16", 60, 9, {"norm": True, "one_token": True}, 3),  # at this width, x ends in the middle of a warp
+        ("bf16", 60, 9, {"norm": True, "one_token": True}, 2),
+        ("bf16", 16, 2, {"gated": True}, 1),
+    ],
+)
+def test_no_barrier_is_copied_into_a_branch(half, strips, records, options, barriers, tmp_path):
+    """Half a warp in each copy would hang the kernel."""
+    decoder = decoder_for(get_format("lut3"), 64 * records, HOPPER)
+    plan = Narrow(decoder, half, HOPPER, strips, records, **options)
+    assert instructions(plan, tmp_path).count("BAR.SYNC") == barriers
 
 
 @every_card
@@ -134,6 +142,7 @@ def test_every_tiling_fits_the_card(format):
             plan = tiling.plan
             assert plan.weights_offset + plan.slots * plan.slot_bytes <= plan.barriers_offset
             assert max(plan.slots, plan.x_slots) <= 8  # each channel has room for so many barriers
+            assert plan.groups == 1 or plan.sums_bytes <= plan.borrowed_slots * plan.x_slot_bytes
             assert tiling.sharers * plan.strips <= COUNTERS
 
 

@@ -130,10 +130,12 @@ def test_the_same_bits_on_every_call_and_on_concurrent_streams(rows, tokens):
     assert all(torch.equal(result, first) for result in results)
 
 
-@pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.parametrize(("width", "tokens"), [(1024, 1), (1024, 40), (4096, 1284), (4352, 1000)])
 @torch.no_grad()
-def test_a_chain_in_a_graph_waits_for_each_input(tokens):
-    chain, x = nn.Sequential(*(make("lut3", 1024, 1024, scale=0.012) for _ in range(6))), inputs(tokens, 1024)
+def test_a_chain_in_a_graph_waits_for_each_input(width, tokens):
+    """The long inputs take two launches a layer, which overlap."""
+    chain = nn.Sequential(*(make("lut3", width, width, scale=0.4 * width**-0.5) for _ in range(6)))
+    x = inputs(tokens, width)
     chain(x)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         y = chain(x)
@@ -167,7 +169,7 @@ def test_every_tile_whole_and_shared(name, share, monkeypatch):
     """Programs take several tiles each, and the last row and column of tiles are partly outside."""
     from quantkit.kernels import tiling
 
-    for shape, tokens in [((9000, 1024), 601), ((3000, 2048), 171), ((200, 2048), 159)]:
+    for shape, tokens in [((9000, 1024), 601), ((3000, 2048), 171), ((200, 2048), 159), ((9000, 576), 171)]:
         layer, x = make(name, *shape), inputs(tokens, shape[1])
         kernels = engine.engine_of(layer.description, layer.weight_prepared)
         if not kernels.card.has_wgmma:

@@ -275,7 +275,7 @@ def attention(
                 (sums[i][j], sums[i][2 + j], sums[i + 1][j], sums[i + 1][2 + j]),
                 when=2 * (lane & 3) + j < plan.group,
             )
-    ptx.sync_threads(0, 32 * plan.warps)
+    ptx.sync_program()
 
     # From here on, a thread takes four columns of one query head at a time.
     for column in range(4 * ptx.thread(), plan.group * plan.width, 128 * plan.warps):

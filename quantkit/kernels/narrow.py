@@ -276,7 +276,7 @@ def narrow(
         prologue.normalise(plan, rows, memory, epsilon)
     if plan.one_token:
         one_token.prepare(plan, rows, notes)
-    ptx.sync_threads(0, 32 * plan.warps)
+    ptx.sync_program()
 
     partials, leads = 512 * plan.members * team + 16 * lane, member == team % plan.members
     slot, phase, token = ends[0], 0, 2 * (lane & 3)

@@ -33,7 +33,7 @@ def normalise(plan: gl.constexpr, row: Value, scratch: Value, epsilon: Value) ->
         at = start + 16 * ptx.thread()
         squares += ptx.sum_of_squares(ptx.load("shared", row + at, 4, when=at < plan.row_bytes), plan.half)
     ptx.store("shared", scratch + 4 * warp, (ptx.sum_over_lanes(squares, 32),), when=lane == 0)
-    ptx.sync_threads(0, 32 * plan.warps)
+    ptx.sync_program()
     factor = norm_factor(plan, scratch, epsilon)
     for start in gl.static_range(0, plan.row_bytes, 512 * plan.warps):
         at = start + 16 * ptx.thread()

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language.core import builtin
+from triton.language.core import builtin, debug_barrier
 
 Value: TypeAlias = gl.tensor  # a scalar of the kernel, or a Python number
 Registers: TypeAlias = gl.tuple  # a tuple of them
@@ -102,6 +102,7 @@ from_lane_xor = _instruction("shfl.sync.bfly.b32 $0, $1, $2, 31, -1;", F32)
 _elect = _instruction("{ .reg .pred p; elect.sync _|p, -1; selp.b32 $0, 1, 0, p; }", I32)
 sync_warp = _instruction("bar.warp.sync -1;")
 sync_threads = _instruction("bar.sync $0, $1;")  # barrier, threads
+sync_program = debug_barrier  # one that LLVM knows, and so never copies
 pass_barrier = _instruction("bar.arrive $0, $1;")  # counts as `sync_threads`, but does not wait
 take_registers = _template(lambda emit, count: emit(f"setmaxnreg.inc.sync.aligned.u32 {count};", []))
 give_up_registers = _template(lambda emit, count: emit(f"setmaxnreg.dec.sync.aligned.u32 {count};", []))

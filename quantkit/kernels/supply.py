@@ -24,7 +24,7 @@ def bring_weights(plan: gl.constexpr, weight: Registers, grid: Registers, memory
         strip, _, begin, end = work.locate(plan, piece, grid)
         for step in range(begin, end):
             if asked == plan.early_slots:
-                ptx.wait_for_previous_kernel(True)
+                work.wait_for_inputs(grid)
             channel.wait(start, unless=asked != 2)
             barrier = channel.claim(cursor, plan.slot_bytes)
             slot = memory + plan.weights_offset + cursor[1] * plan.slot_bytes
@@ -44,7 +44,8 @@ def bring_x(plan: gl.constexpr, tokens: Value, grid: Registers, memory: Value, c
     while work.exists(piece, grid):
         _, first, begin, end = work.locate(plan, piece, grid)
         count = gl.where(first + plan.box_tokens < tokens, BOXES, 1)
-        ptx.wait_for_previous_kernel(True)
+        work.wait_for_inputs(grid)
+        ptx.let_next_kernel_start(True)
         for step in range(begin, end):
             for cell in gl.static_range(0, plan.cells, plan.x_cells):
                 barrier, slot = channel.claim(cursor, count * SIZE), memory + cursor[1] * plan.x_slot_bytes
@@ -58,6 +59,7 @@ def bring_x(plan: gl.constexpr, tokens: Value, grid: Registers, memory: Value, c
             channel.claim(cursor, 0)
             cursor = channel.advance(cursor, plan.x_slots)
         piece = work.following(plan, piece, grid)
+    ptx.wait_for_previous_kernel(True)  # what follows a second launch waits for that one alone
 
 
 @gluon.jit

@@ -31,11 +31,11 @@ def add_parts(plan: gl.constexpr, sums: Registers, partials: Value, counters: Va
 
     Each program has room for two pieces: one that began in the program before it, and then one that it begins.
     """
-    SIZE: gl.constexpr = 64 * plan.tokens * plan.strips
+    ptx.wait_for_previous_kernel(True)  # it may use the same memory
     first, parts = sharers
     warp, lane = ptx.warp_and_lane()
     partials += 64 * plan.tokens * warp + 16 * lane
-    mine = partials + max(2 * gl.program_id(0), 2 * first + 1) * SIZE
+    mine = partials + max(2 * gl.program_id(0), 2 * first + 1) * plan.sums_bytes
     for i in gl.static_range(0, len(sums), 4):
         ptx.store("global.cg", mine + 128 * i, sums[i : i + 4])
     is_last = scratch.is_last(counters + 4 * (first * plan.strips + warp), parts)
@@ -43,7 +43,7 @@ def add_parts(plan: gl.constexpr, sums: Registers, partials: Value, counters: Va
     for done in range(0, gl.where(is_last, parts, 0), plan.parts_in_flight):  # in a fixed order
         loaded = ()
         for part in gl.static_range(plan.parts_in_flight):
-            theirs = partials + (2 * first + max(2 * (done + part), 1)) * SIZE
+            theirs = partials + (2 * first + max(2 * (done + part), 1)) * plan.sums_bytes
             for i in gl.static_range(0, len(sums), 4):
                 loaded += ptx.load("global.cg", theirs + 128 * i, 4, gl.float32, when=done + part < parts)
         for part in gl.static_range(plan.parts_in_flight):

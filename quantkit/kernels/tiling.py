@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from quantkit.kernels.launch import Card
-from quantkit.kernels.layout import STRIP, Decoder
+from quantkit.kernels.layout import Decoder
 from quantkit.kernels.wide import Wide
 from quantkit.kernels.work import POINT
 
@@ -58,7 +58,7 @@ class Tiling(NamedTuple):
 
     @property
     def scratch_floats(self) -> int:
-        return 2 * self.sharers * self.plan.strips * STRIP * self.plan.tokens
+        return 2 * self.sharers * self.plan.sums_bytes // 4
 
     @property
     def time(self) -> float:
@@ -77,7 +77,7 @@ class Tiling(NamedTuple):
         rate = 10e6 if is_ragged else 16e6  # programs that read the same columns of x together are served together
         cache = tiles * self.steps * (plan.slot_bytes + plan.x_gap * plan.x_slot_bytes) / rate
 
-        size = plan.tokens * plan.strips / 1024  # in 64 kB of sums
+        size = plan.sums_bytes / 2**16
         pieces = turns * max(1, tiles / shares + is_ragged)
         storing = pieces * (0.28 + size * (0.15 if plan.stages_output else 0.5))
         adding = 1.2 + size * (1.2 + 0.7 * max(2, shares / tiles)) + is_ragged * (0.4 + 0.9 * size)
@@ -144,11 +144,13 @@ def plans(decoder: Decoder, half: str, card: Card, records: int) -> tuple[Wide, 
         ):
             plan = replace(plan, unroll=1)
         # With fewer cells than slots, a warp could stage two tiles before another has staged one.
-        if tokens * strips > 1024 and records * decoder.cells >= plan.x_slots:
+        if plan.sums_bytes > 2**16 and records * decoder.cells >= plan.x_slots:
             plan = replace(plan, stages_output=True)
         if decoder.operand == "s8" and plan.mma_tokens % 16:  # integer MMAs come in fewer widths
             continue
-        if records % groups == 0 and plan.slots >= 2 and plan.x_slots > max(1, plan.borrowed_slots):
+        if groups > 1 and (records % groups or plan.sums_bytes > plan.x_slot_bytes):  # they add up through one slot
+            continue
+        if plan.slots >= 2 and plan.x_slots > max(1, plan.borrowed_slots):
             found.append(plan)
     return tuple(found)
 

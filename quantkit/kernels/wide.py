@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 
 from quantkit.kernels import boxes, channel, epilogue, multiply, ptx, supply, tiles, work
 from quantkit.kernels.launch import Card, build
-from quantkit.kernels.layout import CELL, Decoder, Steps, decode_gains, load_gains
+from quantkit.kernels.layout import CELL, STRIP, Decoder, Steps, decode_gains, load_gains
 from quantkit.kernels.ptx import Value
 
 REGISTERS = 2**16  # on a processor
@@ -67,6 +67,10 @@ class Wide(Steps):
     def shares_tiles(self) -> bool:
         """Whether programs may split a tile's columns. Larger tiles' sums take too long through global memory."""
         return not self.stages_output and self.tokens <= 128
+
+    @cached_property
+    def sums_bytes(self) -> int:
+        return 4 * STRIP * self.strips * self.tokens
 
     @property
     def parts_in_flight(self) -> int:
@@ -174,7 +178,6 @@ def wide(
     plan: gl.constexpr,
 ) -> None:
     """A block of y, `rows` by `columns` tiles."""
-    ptx.let_next_kernel_start(True)
     warp, lane = ptx.warp_and_lane()
     memory, matrix = ptx.shared_memory(plan.kilobytes), (weight, strips, strip_bytes)
     grid = (first_strip, first_token, columns, rows, steps, share)
@@ -201,7 +204,7 @@ def wide(
             strip, first, begin, end = work.locate(plan, piece, grid)
             strip += warp % plan.strips
             gains = load_gains(supply.strip_address(matrix, strip) + steps * plan.run_bytes, lane)
-            ptx.wait_for_previous_kernel(True)
+            work.wait_for_inputs(grid)
             shift = epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane)
             sums, weights, xs = multiply.accumulate(plan, end - begin, memory, weights, xs)
             corner, factors = (strip, first, tokens), (token_scales, decode_gains(plan, gains), shift)

@@ -63,6 +63,13 @@ def locate(plan: gl.constexpr, piece: Registers, grid: Registers) -> Registers:
 
 
 @gluon.jit
+def wait_for_inputs(grid: Registers) -> None:
+    """A product's second launch need not: the first lets it start only once they are ready."""
+    if (grid[0] | grid[1]) == 0:
+        ptx.wait_for_previous_kernel(True)
+
+
+@gluon.jit
 def sharers(piece: Registers, grid: Registers) -> Registers:
     """The first program that takes part in this piece's tile, and how many do."""
     _, _, _, _, steps, share = grid
