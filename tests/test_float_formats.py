@@ -31,6 +31,12 @@ def decode(name, width, **tensors):
     return weight.dequantize()
 
 
+def test_rounding_to_e4m3_in_float32_agrees_with_the_cast():
+    every_half = torch.arange(0x7C00, dtype=torch.int16).view(torch.float16).float()  # with each tie
+    x = torch.cat([every_half, -every_half, gaussian(1000)])
+    assert torch.equal(E4M3.round_(x.clone()), x.clamp(-448, 448).to(FP8).float())
+
+
 @pytest.mark.parametrize(
     ("name", "tensors", "values"),
     [

@@ -80,7 +80,7 @@ def _error(inputs: Tensor, trials: Sequence[_Trial], scales: Tensor) -> float:
     rounded = {kind: ACTIVATIONS[kind](scaled) if kind else scaled for kind in kinds}
     for trial in trials:
         weight = trial.format.quantize(trial.weight * scales, importance).dequantize()
-        error = rounded[trial.format.activations] @ weight.T - trial.exact
+        error = (rounded[trial.format.activations] @ weight.T).sub_(trial.exact)
         # Relative for each token, or the few whose outputs are huge would decide alone.
-        total += (error.square().sum(1) / trial.sizes).nan_to_num(0.0, 0.0).mean().item()
+        total += (error.square_().sum(1) / trial.sizes).nan_to_num(0.0, 0.0).mean().item()
     return total

@@ -51,12 +51,13 @@ class Minifloat(Element):
     mantissa_bits: int
 
     def distance(self, units: Tensor) -> Tensor:
-        size, subnormal = units.abs(), self.values[len(self.values) // 2 + 1]
-        held = size.clamp_max(self.top)
-        step = (
-            (held.view(torch.int32) & 0x7F800000).view(torch.float32).div_(2**self.mantissa_bits).clamp_min_(subnormal)
-        )
-        return held.div_(step).round_().mul_(step).sub_(size).abs_()
+        return self.round_(units.clone()).sub_(units).abs_()
+
+    def round_(self, units: Tensor) -> Tensor:
+        """Float32 values to the nearest level, in place. On a CPU this is faster than a cast there and back."""
+        powers = (units.clamp_(-self.top, self.top).view(torch.int32) & 0x7F800000).view(torch.float32)
+        step = powers.div_(2**self.mantissa_bits).clamp_min_(self.values[len(self.values) // 2 + 1])
+        return units.div_(step).round_().mul_(step)
 
     def to_bits(self, ranks: Tensor) -> Tensor:
         sign = len(self.values) // 2
