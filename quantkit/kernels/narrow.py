@@ -98,7 +98,7 @@ class Narrow(Steps):
     @property
     def prefetched_bytes(self) -> int:
         """Of each team's first strip, asked into L2 before anything is set up."""
-        if not self.card.overlaps or self.is_short or not self.decoder.is_quick:
+        if not self.card.overlaps or self.is_short or self.decoder.is_slow:
             return 0
         return min(self._stages_for(HEAD_START) * self.members, self.steps) * self.step_bytes
 

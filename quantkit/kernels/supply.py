@@ -59,7 +59,6 @@ def bring_x(plan: gl.constexpr, tokens: Value, grid: Registers, memory: Value, c
             channel.claim(cursor, 0)
             cursor = channel.advance(cursor, plan.x_slots)
         piece = work.following(plan, piece, grid)
-    ptx.wait_for_previous_kernel(True)  # what follows a second launch waits for that one alone
 
 
 @gluon.jit

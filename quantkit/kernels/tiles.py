@@ -31,7 +31,6 @@ def add_parts(plan: gl.constexpr, sums: Registers, partials: Value, counters: Va
 
     Each program has room for two pieces: one that began in the program before it, and then one that it begins.
     """
-    ptx.wait_for_previous_kernel(True)  # it may use the same memory
     first, parts = sharers
     warp, lane = ptx.warp_and_lane()
     partials += 64 * plan.tokens * warp + 16 * lane

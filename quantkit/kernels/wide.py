@@ -207,6 +207,7 @@ def wide(
             work.wait_for_inputs(grid)
             shift = epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane)
             sums, weights, xs = multiply.accumulate(plan, end - begin, memory, weights, xs)
+            ptx.wait_for_previous_kernel(True)  # so that a second launch writes, and ends, after the first
             corner, factors = (strip, first, tokens), (token_scales, decode_gains(plan, gains), shift)
             slot = xs[1]
             for _ in gl.static_range(plan.borrowed_slots):
@@ -217,9 +218,9 @@ def wide(
                 tiles.stage(plan, sums, corner, factors, memory + slot * plan.x_slot_bytes)
                 ptx.pass_barrier(supply.STAGED, 32 * plan.warps + 32)
             else:
-                if plan.groups > 1:
-                    sums = tiles.add_groups(plan, sums, memory + slot * plan.x_slot_bytes, warp < plan.strips)
                 has_total = warp < plan.strips
+                if plan.groups > 1:
+                    sums = tiles.add_groups(plan, sums, memory + slot * plan.x_slot_bytes, has_total)
                 if plan.shares_tiles and has_total & (end - begin < steps):
                     sums, has_total = tiles.add_parts(plan, sums, partials, counters, work.sharers(piece, grid))
                 if has_total:
