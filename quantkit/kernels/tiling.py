@@ -16,12 +16,13 @@ from quantkit.kernels.work import POINT
 TILES = {
     (4, 1): (16, 32, 64),
     (4, 2): (*range(16, 257, 16),),
-    (8, 1): (*range(96, 289, 16), 120, 136, 152),
+    (8, 1): (*range(88, 192, 8), *range(192, 289, 16)),
     (8, 2): (16, 32, 64),
-    (12, 1): (96, 128, 160),
+    (12, 1): (*range(96, 177, 16),),
 }
 MAX_PARTS = 8  # of a shared tile
 MAX_ROUNDS = 8  # of tiles, past which sharing them gains too little
+MAX_RAGGED_BYTES = 2**24  # of x, where shares cross from tile to tile. More would not stay in L2.
 MAX_TRIES = 8  # of ways to make two launches
 # Each tile is a kernel to compile. Up to the last of these token counts, a layer keeps to the few that serve them best.
 COMMON_TOKENS, FEW = (9, 16, 32, 64, 128, 192, 256, 300), 6
@@ -72,7 +73,7 @@ class Tiling(NamedTuple):
         cells = turns * math.ceil(self.steps * tiles / shares) * plan.groups * plan.cells * plan.strips
         arithmetic = cells * math.hypot(decoding, multiplying)
         arithmetic *= 0.92 + 0.08 * shares / (turns * plan.card.processors)  # idle ones leave the others more power
-        arithmetic *= 1.75 if turns < plan.residents else 1  # four warps alone cannot fill a processor
+        arithmetic *= 1 + 0.75 * (turns % plan.residents) / turns  # four warps alone cannot fill a processor
         memory = self.columns * self.steps * plan.slot_bytes / 3e6
         rate = 10e6 if is_ragged else 16e6  # programs that read the same columns of x together are served together
         cache = tiles * self.steps * (plan.slot_bytes + plan.x_gap * plan.x_slot_bytes) / rate
@@ -81,7 +82,8 @@ class Tiling(NamedTuple):
         pieces = turns * max(1, tiles / shares + is_ragged)
         storing = pieces * (0.28 + size * (0.15 if plan.stages_output else 0.5))
         adding = 1.2 + size * (1.2 + 0.7 * max(2, shares / tiles)) + is_ragged * (0.4 + 0.9 * size)
-        return 1.4 + (arithmetic**4 + memory**4 + cache**4) ** 0.25 + storing + (adding if self.sharers else 0)
+        starting = 1.1 + 0.02 * plan.all_warps
+        return starting + (arithmetic**4 + memory**4 + cache**4) ** 0.25 + storing + (adding if self.sharers else 0)
 
 
 def cover(decoder: Decoder, half: str, card: Card, strips: int, records: int, tokens: int) -> tuple[Tiling, ...]:
@@ -126,7 +128,8 @@ def tilings(
         if plan.shares_tiles and tiles < MAX_ROUNDS * plan.places:
             parts = min(MAX_PARTS, steps)
             room = min(parts, plan.places // tiles)
-            for sharers in {room // 2 * tiles, room * tiles, min(parts * tiles, plan.places)}:
+            may_cross = rows * steps * plan.x_gap * plan.x_slot_bytes <= MAX_RAGGED_BYTES
+            for sharers in {room // 2 * tiles, room * tiles, may_cross * min(parts * tiles, plan.places)}:
                 if sharers and tiles % sharers:
                     yield whole._replace(sharers=sharers)
 
