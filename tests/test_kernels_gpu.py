@@ -130,7 +130,7 @@ def test_the_same_bits_on_every_call_and_on_concurrent_streams(rows, tokens):
     assert all(torch.equal(result, first) for result in results)
 
 
-@pytest.mark.parametrize(("width", "tokens"), [(1024, 1), (1024, 40), (4096, 1284), (4352, 1000)])
+@pytest.mark.parametrize(("width", "tokens"), [(1024, 1), (1024, 40), (4096, 1165), (4352, 1000)])
 @torch.no_grad()
 def test_a_chain_in_a_graph_waits_for_each_input(width, tokens):
     """The long inputs take two launches a layer, which overlap."""
@@ -178,7 +178,7 @@ def test_every_tile_whole_and_shared(name, share, monkeypatch):
             for choice in tiling.tilings((plan,), kernels.records, kernels.strips, tokens):
                 run = kernels._wide_runner((choice,), tokens)
                 monkeypatch.setattr(kernels, "_runner", lambda *_, run=run: run)
-                check(layer, x)
+                check(layer, x.neg_())  # or the last call's output, still in memory, would pass
 
 
 def test_torch_compile_and_gradients():

@@ -32,9 +32,8 @@ def set_sizes(kernel: Any, tokens: int, cells: int) -> None:
 
 def of_x(x: Tensor, tokens: int, width: int, gap: int) -> TensorDescriptor:
     """As [eights of tokens, cells `gap` apart, tokens, columns]. A box starts anywhere; the first two extend it."""
-    return TensorDescriptor(
-        x, [tokens, width // (gap * CELL), tokens, width], [8 * width, gap * CELL, width, 1], *X_KIND
-    )
+    sizes, strides = [tokens, width // (gap * CELL), tokens, width], [8 * width, gap * CELL, width, 1]
+    return TensorDescriptor(x, sizes, strides, *X_KIND)
 
 
 def of_y(y: Tensor, tokens: int, width: int) -> TensorDescriptor:

@@ -187,9 +187,8 @@ def load_record(
     words = ()
     for i in gl.static_range(len(decoder.loads)):
         offset, size, lanes = decoder.loads[i]
-        words += ptx.load(
-            SPACE, address + lane // lanes * (4 * size) + offset, decoder.loads[i][1], when=when, zeroed=False
-        )
+        at = address + lane // lanes * (4 * size) + offset
+        words += ptx.load(SPACE, at, decoder.loads[i][1], when=when, zeroed=False)
     return words
 
 

@@ -37,9 +37,8 @@ def _emit(
     """`$0`... are the results, then `args`. The first `updates` arguments share their registers with the results."""
     types = returns if isinstance(returns, tuple) else (returns,)
     if when is not None:
-        zeros = "".join(
-            f"mov.b32 ${i}, 0; " for i in range(len(types) * zeroed)
-        )  # unset registers would stay live for ever
+        # Left unset, registers stay live back to where they were last set, which may be the kernel's start.
+        zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(len(types))) if zeroed else ""
         text, args = f"{zeros}@${len(types) + len(args)} {text}", [*args, when]
     values = [semantic.to_tensor(arg) for arg in args]
 
@@ -203,14 +202,9 @@ def rescale(pairs: Registers, factor: Value, gains: Registers, HALF: gl.constexp
 def load(
     emit: Emit, space: str, address: Value, count: int, dtype: Any = U32, when: Value = None, zeroed: bool = True
 ) -> Registers:
-    """`count` words. Where `when` is false they are zero, or else undefined."""
-    return emit(
-        f"ld.{space}{_vector(count)} {_list(0, count)}, [${count}];",
-        [address],
-        (dtype,) * count,
-        when=when,
-        zeroed=zeroed,
-    )
+    """`count` words. Where `when` is false they are zero if `zeroed`, and otherwise undefined."""
+    text = f"ld.{space}{_vector(count)} {_list(0, count)}, [${count}];"
+    return emit(text, [address], (dtype,) * count, when=when, zeroed=zeroed)
 
 
 @_template

@@ -48,7 +48,7 @@ def wait_until_full(plan: gl.constexpr, slot: Value, phase: Value) -> None:
 
 @gluon.jit
 def leave(plan: gl.constexpr, slot: Value, phase: Value, after: Value, refills: Value) -> None:
-    """Every member does so once it has read the slot. The one that refills it waits for the rest."""
+    """Every member does so once it has read the slot. `after` is from `zero_after`. The one that refills waits."""
     ptx.arrive(slot + plan.copy_bytes + 8 + after)
     ptx.wait_for_phase(slot + plan.copy_bytes + 8, phase, plan.card.overlaps, unless=~refills)
 
