@@ -45,7 +45,7 @@ def bring_x(plan: gl.constexpr, tokens: Value, grid: Registers, memory: Value, c
         _, first, begin, end = work.locate(plan, piece, grid)
         count = gl.where(first + plan.box_tokens < tokens, BOXES, 1)
         work.wait_for_inputs(grid)
-        ptx.let_next_kernel_start(True)
+        ptx.let_next_kernel_start(True)  # no sooner, since a second launch does not wait for its inputs
         for step in range(begin, end):
             for cell in gl.static_range(0, plan.cells, plan.x_cells):
                 barrier, slot = channel.claim(cursor, count * SIZE), memory + cursor[1] * plan.x_slot_bytes

@@ -44,12 +44,17 @@ class Tiling(NamedTuple):
         return self.columns * self.rows
 
     @property
+    def shares(self) -> int:
+        """Into which the steps are cut: one for each sharer, or else one for each tile."""
+        return self.sharers or self.tiles
+
+    @property
     def programs(self) -> int:
-        return self.sharers or min(self.tiles, self.plan.places)
+        return min(self.shares, self.plan.places)
 
     @property
     def grid(self) -> tuple[int, ...]:
-        share = -(-(self.tiles * self.steps << POINT.value) // (self.sharers or self.tiles))
+        share = -(-(self.tiles * self.steps << POINT.value) // self.shares)
         return *self[1:-1], share
 
     @property
@@ -64,7 +69,7 @@ class Tiling(NamedTuple):
     @property
     def time(self) -> float:
         """Microseconds, fitted to timings on an H100."""
-        plan, tiles, shares = self.plan, self.tiles, self.sharers or self.tiles
+        plan, tiles, shares = self.plan, self.tiles, self.shares
         turns = math.ceil(shares / plan.card.processors)
         is_ragged = self.sharers % tiles > 0  # shares cross from tile to tile
 
@@ -76,7 +81,7 @@ class Tiling(NamedTuple):
         arithmetic *= 1 + 0.75 * (turns % plan.residents) / turns  # four warps alone cannot fill a processor
         memory = self.columns * self.steps * plan.slot_bytes / 3e6
         rate = 10e6 if is_ragged else 16e6  # programs that read the same columns of x together are served together
-        cache = tiles * self.steps * (plan.slot_bytes + plan.x_gap * plan.x_slot_bytes) / rate
+        cache = tiles * self.steps * (plan.slot_bytes + plan.x_step_bytes) / rate
 
         size = plan.sums_bytes / 2**16
         pieces = turns * max(1, tiles / shares + is_ragged)
@@ -128,7 +133,7 @@ def tilings(
         if plan.shares_tiles and tiles < MAX_ROUNDS * plan.places:
             parts = min(MAX_PARTS, steps)
             room = min(parts, plan.places // tiles)
-            may_cross = rows * steps * plan.x_gap * plan.x_slot_bytes <= MAX_RAGGED_BYTES
+            may_cross = rows * steps * plan.x_step_bytes <= MAX_RAGGED_BYTES
             for sharers in {room // 2 * tiles, room * tiles, may_cross * min(parts * tiles, plan.places)}:
                 if sharers and tiles % sharers:
                     yield whole._replace(sharers=sharers)
@@ -141,7 +146,7 @@ def plans(decoder: Decoder, half: str, card: Card, records: int) -> tuple[Wide, 
         plan = Wide(decoder, half, card, tokens, 2, strips, groups)
         if (
             records % (2 * groups)
-            or plan.x_slots * plan.x_cells < 3 * plan.cells
+            or plan.x_slots < 3 * plan.x_gap
             or plan.step_bytes > 2200
             or (plan.cells > 2 and tokens > 32)
         ):

@@ -120,6 +120,10 @@ class Wide(Steps):
         """From one of a slot's cells to the next, in x. It is also the number of slots in a step."""
         return self.cells // self.x_cells
 
+    @cached_property
+    def x_step_bytes(self) -> int:
+        return self.x_gap * self.x_slot_bytes
+
     @property
     def borrowed_slots(self) -> int:
         """Of x, which stay empty after each piece for the staged output or the other groups' sums."""
