@@ -5,6 +5,7 @@ import torch
 
 from quantkit.cli import main
 from quantkit.evaluate.roofline import Card, Matmul, Roofline, matmuls_of
+from quantkit.evaluate.timing import steady
 
 LAYER = [Matmul((8192, 8192))]
 
@@ -93,3 +94,10 @@ def test_measuring_puts_a_time_beside_each_prediction(capsys):
     report = json.loads(out)
     assert report["card"] in torch.cuda.get_device_name()
     assert all(entry["measured_us"].keys() == {"1", "64"} for entry in report["formats"].values())
+
+
+def test_a_drop_of_the_clock_between_two_rivals_leaves_their_ratio():
+    times = torch.tensor([100.0, 50.0]).repeat(11)
+    times[11:] *= 1.2  # in the middle round, after the first rival
+    first, second = steady(times.view(11, 2))
+    assert first / second == pytest.approx(2)

@@ -3,11 +3,10 @@
 import copy
 import functools
 import itertools
-import statistics
 from collections.abc import Callable, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 COLD_BYTES = 256 * 2**20  # five times an H100's L2
 MAX_COPIES = 256
@@ -29,10 +28,7 @@ def time_layer(layer: nn.Linear, tokens: int, dtype: torch.dtype = torch.bfloat1
 
 @torch.no_grad()
 def time_calls(*rivals: Sequence[Callable[[], object]]) -> list[float]:
-    """Microseconds a call when each rival's run back to back in a CUDA graph: the median of its replays.
-
-    The rivals take turns, so all meet the same clock, which moves by a tenth at the card's power limit.
-    """
+    """Microseconds a call when each rival's run back to back in a CUDA graph. The rivals take turns at replays."""
     stream, graphs = torch.cuda.Stream(), []
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -50,4 +46,14 @@ def time_calls(*rivals: Sequence[Callable[[], object]]) -> list[float]:
             marks.append(stream.record_event(torch.cuda.Event(enable_timing=True)))
     stream.synchronize()
     spans = [a.elapsed_time(b) for a, b in itertools.pairwise(marks[len(graphs) - 1 :])]  # the first round warms up
-    return [1e3 * statistics.median(spans[i :: len(graphs)]) / count for i, (_, count) in enumerate(graphs)]
+    times = steady(torch.tensor(spans).view(REPLAYS, len(graphs))).tolist()
+    return [1e3 * time / count for time, (_, count) in zip(times, graphs, strict=True)]
+
+
+def steady(times: Tensor) -> Tensor:
+    """[rounds, rivals] -> each rival's median, at the median round's clock.
+
+    At its power limit a card's clock drops by a tenth, and plain medians could fall on different sides of the drop.
+    """
+    pace = times.log().mean(1, keepdim=True).exp()
+    return (times / pace).median(0).values * pace.median()
