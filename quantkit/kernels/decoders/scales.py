@@ -1,7 +1,7 @@
 """16-bit group scales in registers: one word holds a group's two, for a lane's two rows.
 
-Each row's scales are raised by a power of two until its weights near the top of fp16's range, and the row's gain
-undoes that. So small weights keep their precision whichever 16-bit type the activations have.
+Each row's scales are moved by a power of two until its weights near the top of fp16's range, and the row's gain
+undoes that. So weights neither lose precision nor overflow, whichever 16-bit type the activations have.
 """
 
 import torch
@@ -36,7 +36,8 @@ def apply(pairs: Registers, scales: Registers, HALF: gl.constexpr) -> Registers:
 def split(decoder: Decoder, scale: Tensor, group: int, shape: Shape, level_bits: int) -> tuple[Tensor, Tensor]:
     """The gains and the field of `scale`, [N, K / group], which multiplies levels below 2**level_bits."""
     exponent = scale.float().abs().amax(1, keepdim=True).frexp().exponent
-    gains = (((exponent + level_bits - 15).clamp(-126, 0) + 127) << 23).view(torch.float32)
+    most = 0 if scale.dtype == torch.float16 else 80  # lowering an fp16 scale could lose its last bits
+    gains = (((exponent + level_bits - 15).clamp(-126, most) + 127) << 23).view(torch.float32)
     return gains[:, 0], decoder.groups_to_lanes((scale / gains).to(scale.dtype), group, shape[1])
 
 
