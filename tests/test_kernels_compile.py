@@ -19,7 +19,7 @@ from quantkit.kernels.head import Head  # noqa: E402
 from quantkit.kernels.launch import Card  # noqa: E402
 from quantkit.kernels.narrow import Narrow  # noqa: E402
 from quantkit.kernels.scratch import COUNTERS  # noqa: E402
-from quantkit.kernels.tiling import MAX_PARTS, TILES, cover, plans, tilings  # noqa: E402
+from quantkit.kernels.tiling import MAX_PARTS, TILES, fastest, plans, tilings  # noqa: E402
 from quantkit.kernels.tokens import RoundTokens  # noqa: E402
 from quantkit.kernels.work import POINT  # noqa: E402
 
@@ -80,7 +80,7 @@ def test_the_fused_and_dense_kernels_compile(card, tmp_path):
     [
         *((name, (16, 4, 1)) for name in FORMATS),
         *(("lut3", (tokens, *warps)) for warps, counts in TILES.items() for tokens in counts[::-3]),
-        ("int8", (160, 12, 1)),
+        ("int8", (160, 8, 1)),
         ("w8a8", (256, 8, 1)),
     ],
     ids=str,
@@ -143,35 +143,21 @@ def test_every_tiling_fits_the_card(format):
             assert plan.weights_offset + plan.slots * plan.slot_bytes <= plan.barriers_offset
             assert max(plan.slots, plan.x_slots) <= 8  # each channel has room for so many barriers
             assert plan.groups == 1 or plan.sums_bytes <= plan.borrowed_slots * plan.x_slot_bytes
-            assert tiling.sharers * plan.strips <= COUNTERS
+            assert tiling.shared * plan.strips <= COUNTERS
 
 
 def test_programs_share_every_step_once():
     decoder, draw, ragged = decoder_for(get_format("lut3"), 4096, HOPPER), random.Random(0), 0
     for _ in range(60):
-        records, strips, tokens = draw.randint(1, 224), draw.randint(1, 2000), draw.randint(9, 300)
+        records, strips, tokens = draw.randint(1, 224), draw.randint(1, 2000), draw.randint(9, 3000)
         for tiling in tilings(plans(decoder, "bf16", HOPPER, records), records, strips, tokens):
-            if tiling.sharers:
+            if tiling.shared:
                 starts = torch.arange(tiling.sharers + 1) * tiling.grid[-1] >> POINT.value
-                assert starts[-1] == tiling.tiles * tiling.steps < 2**21 and starts.diff().min() > 0
-                assert tiling.sharers <= MAX_PARTS * tiling.tiles and tiling.grid[-1] != tiling.steps << POINT.value
-                ragged += tiling.sharers % tiling.tiles > 0
+                assert starts[-1] == tiling.shared * tiling.steps and starts.diff().min() > 0
+                assert tiling.sharers <= min(MAX_PARTS * tiling.shared, tiling.programs)
+                assert tiling.programs <= tiling.plan.places and (tiling.tiles - tiling.shared) % tiling.programs == 0
+                ragged += tiling.sharers % tiling.shared > 0
     assert ragged > 100
-
-
-def test_the_launches_cover_each_output_once():
-    decoder, draw, counts = decoder_for(get_format("int4"), 4096, HOPPER), random.Random(0), set()
-    for _ in range(200):
-        strips, tokens = draw.randint(1, 1200), draw.randint(9, 3000)
-        launches, stored = (
-            cover(decoder, "bf16", HOPPER, strips, 32, tokens),
-            torch.zeros(tokens, strips, dtype=torch.int8),
-        )
-        for plan, strip, token, columns, rows, _, _ in launches:
-            stored[token : token + rows * plan.tokens, strip : strip + columns * plan.strips] += 1
-        assert stored.min() == stored.max() == 1
-        counts.add(len(launches))
-    assert counts == {1, 2}
 
 
 @every_card
@@ -184,5 +170,4 @@ def test_one_token_fits_the_narrow_loop_at_the_widths_of_large_models(name, card
 @pytest.mark.parametrize(("strips", "records"), [(256, 32), (512, 64), (1792, 32), (256, 112), (96, 12)])
 def test_one_to_300_tokens_need_a_handful_of_kernels(strips, records):
     decoder = decoder_for(get_format("lut3"), 128 * records, HOPPER)
-    covers = [cover(decoder, "bf16", HOPPER, strips, records, tokens) for tokens in range(9, 301)]
-    assert len({tiling.plan for launches in covers for tiling in launches}) <= 6
+    assert len({fastest(decoder, "bf16", HOPPER, strips, records, tokens).plan for tokens in range(9, 301)}) <= 6

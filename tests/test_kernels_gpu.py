@@ -96,6 +96,7 @@ def test_integers_decode_to_bf16_with_one_rounding(name, group, zero_point):
 @pytest.mark.parametrize("name", FORMATS)
 def test_extreme_weights_and_activations(name):
     check(make(name, 64, 256, scale=1e3), inputs(3, 256) * 1e5)
+    check(make(name, 64, 256, bias=False, scale=1e12), inputs(3, 256) * 1e-6)
     check(make(name, 64, 256, FP16, bias=False, scale=1e-6), inputs(3, 256, dtype=FP16) * 1e3)
 
 
@@ -116,7 +117,9 @@ def test_offsets_past_two_to_the_31():
         assert error(layer(x)[-400:], x[-400:].float() @ layer.quantized().dequantize().T) < 5e-3
 
 
-@pytest.mark.parametrize(("rows", "tokens"), [(2048, 1), (2048, 16), (2048, 64), (2048, 300), (10000, 16)])
+@pytest.mark.parametrize(
+    ("rows", "tokens"), [(2048, 1), (2048, 16), (2048, 64), (2048, 300), (10000, 16), (4352, 1000)]
+)
 @torch.no_grad()
 def test_the_same_bits_on_every_call_and_on_concurrent_streams(rows, tokens):
     layer, x = make("lut3", rows, 8192), inputs(tokens, 8192)
@@ -133,7 +136,7 @@ def test_the_same_bits_on_every_call_and_on_concurrent_streams(rows, tokens):
 @pytest.mark.parametrize(("width", "tokens"), [(1024, 1), (1024, 40), (4096, 1165), (4352, 1000)])
 @torch.no_grad()
 def test_a_chain_in_a_graph_waits_for_each_input(width, tokens):
-    """The long inputs take two launches a layer, which overlap."""
+    """The longer inputs share tiles, whose counters and partial sums each layer takes over from the one before."""
     chain = nn.Sequential(*(make("lut3", width, width, scale=0.4 * width**-0.5) for _ in range(6)))
     x = inputs(tokens, width)
     chain(x)
@@ -176,7 +179,7 @@ def test_every_tile_whole_and_shared(name, share, monkeypatch):
             pytest.skip("the wide loop needs Hopper")
         for plan in tiling.plans(kernels.decoder, "bf16", kernels.card, kernels.records)[share::4]:
             for choice in tiling.tilings((plan,), kernels.records, kernels.strips, tokens):
-                run = kernels._wide_runner((choice,), tokens)
+                run = kernels._wide_runner(choice, tokens)
                 monkeypatch.setattr(kernels, "_runner", lambda *_, run=run: run)
                 check(layer, x.neg_())  # or the last call's output, still in memory, would pass
 

@@ -17,7 +17,7 @@ from quantkit.kernels.dense import Dense
 from quantkit.kernels.launch import HALVES, Card, address, launch, load
 from quantkit.kernels.layout import STRIP
 from quantkit.kernels.narrow import NO_EXTRAS, Extras, Narrow
-from quantkit.kernels.tiling import Tiling, cover
+from quantkit.kernels.tiling import Tiling, fastest
 from quantkit.kernels.tokens import RoundTokens
 
 MAX_PASSES = 4  # of the narrow loop, on a card without the wide one, before decoding the weight once is faster
@@ -130,8 +130,8 @@ class CudaEngine:
         if tokens <= plan.max_tokens * (1 if self.card.has_wgmma else MAX_PASSES):
             return self._narrow_runner(plan, tokens)
         if self.card.has_wgmma:
-            tilings = cover(self.decoder, plan.half, self.card, self.strips, self.records, tokens)
-            return self._wide_runner(tilings, tokens)
+            tiling = fastest(self.decoder, plan.half, self.card, self.strips, self.records, tokens)
+            return self._wide_runner(tiling, tokens)
         return None
 
     def _narrow_runner(self, plan: Narrow, tokens: int) -> Run:
@@ -147,18 +147,19 @@ class CudaEngine:
 
         return run
 
-    def _wide_runner(self, tilings: tuple[Tiling, ...], tokens: int) -> Run:
-        device, width = self.device, self.records * self.decoder.width
-        sizes = tokens, self.strips, self.decoder.strip_bytes(self.records)
-        launches = [(t.plan, load(t.plan, device), t.programs, t.scratch_floats, t.grid) for t in tilings]
+    def _wide_runner(self, tiling: Tiling, tokens: int) -> Run:
+        plan, programs, floats = tiling.plan, tiling.programs, tiling.scratch_floats
+        kernel, device, width = load(plan, self.device), self.device, self.records * self.decoder.width
+        sizes = tokens, self.strips, self.decoder.strip_bytes(self.records), *tiling.grid
 
         def run(x: Tensor, scales: int, packed: Tensor, bias: int, y: Tensor) -> None:
-            for plan, kernel, programs, floats, grid in launches:
-                y_map = boxes.of_y(y, tokens, self.rows) if plan.stages_output else 0
-                maps = boxes.of_x(x, tokens, width, plan.x_gap), y_map
-                parts = y.new_empty(floats, dtype=torch.float32) if floats else None
-                pointers, shared = (scales, packed.data_ptr(), bias, y.data_ptr()), scratch.counters(device)
-                launch(kernel, programs, device, *maps, *pointers, *sizes, *grid, address(parts), shared)
+            y_map = boxes.of_y(y, tokens, self.rows) if plan.stages_output else 0
+            maps, pointers = (
+                (boxes.of_x(x, tokens, width, plan.x_gap), y_map),
+                (scales, packed.data_ptr(), bias, y.data_ptr()),
+            )
+            parts = y.new_empty(floats, dtype=torch.float32) if floats else None
+            launch(kernel, programs, device, *maps, *pointers, *sizes, address(parts), scratch.counters(device))
 
         return run
 

@@ -9,11 +9,8 @@ from quantkit.kernels.ptx import Registers, Value
 
 @gluon.jit
 def load_bias(bias: Value, strip: Value, lane: Value) -> Value:
-    """The pair for a lane's rows. A null address stands for zeros.
-
-    It bypasses L1, which may be stale in a launch that has not waited for the kernel before.
-    """
-    return ptx.load("global.cg", bias + (strip * 32 + (lane >> 2) * 4), 1, when=bias != 0)[0]
+    """The pair for a lane's rows. A null address stands for zeros."""
+    return ptx.load("global", bias + (strip * 32 + (lane >> 2) * 4), 1, when=bias != 0)[0]
 
 
 @gluon.jit

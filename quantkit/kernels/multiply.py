@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import channel, epilogue, ptx
+from quantkit.kernels import channel, ptx
 from quantkit.kernels.layout import load_step, zero_after
 from quantkit.kernels.ptx import Registers, Value
 
@@ -35,7 +35,9 @@ def _take(plan: gl.constexpr, weights: Registers, mine: Value, is_full: Value, w
 
 
 @gluon.jit
-def accumulate(plan: gl.constexpr, steps: Value, memory: Value, weights: Registers, x: Registers) -> Registers:
+def accumulate(
+    plan: gl.constexpr, sums: Registers, steps: Value, memory: Value, weights: Registers, x: Registers
+) -> Registers:
     """The sums of one piece, and where the two channels stand after it.
 
     Shared memory is slow to answer beside the MMAs, so each step ends by loading the next one's weights.
@@ -45,8 +47,9 @@ def accumulate(plan: gl.constexpr, steps: Value, memory: Value, weights: Registe
     group = warp // plan.strips if plan.groups > 1 else 0
     my_weights = memory + plan.weights_offset + warp % plan.strips * plan.run_bytes + group * plan.step_bytes
     my_x, previous = memory + group * (1024 * plan.x_cells), -1
-    sums = ptx.pin(ptx.zeros(plan.tokens // 2, decoder.operand))
+    sums = ptx.pin(sums)
     records = _take(plan, weights, my_weights, False, gl.to_tensor(True))
+    gl.assume(steps > 0)  # or ptxas, seeing a way past the loop, serialises the MMAs
     while steps > 0:
         following = channel.advance(weights, plan.slots)
         for cell in gl.static_range(plan.cells):
@@ -75,4 +78,4 @@ def accumulate(plan: gl.constexpr, steps: Value, memory: Value, weights: Registe
         steps, weights = steps - 1, following
     ptx.wait_for_wgmmas(0)
     channel.release(x[0], previous, True)
-    return epilogue.as_floats(ptx.pin(sums)), weights, x
+    return ptx.pin(sums), weights, x

@@ -15,12 +15,18 @@ COUNTERS = 4096  # for one launch
 
 
 @gluon.jit
-def is_last(counter: Value, count: Value) -> Value:
-    """Whether this is the last of `count` warps to get here. If so, it sees all that they stored before."""
+def add(counter: Value, amount: Value) -> None:
+    """Once for the warp."""
     ptx.sync_warp()
-    last = ptx.from_first_lane(ptx.count_in_global(counter, count - 1, when=ptx.thread() & 31 == 0)) == count - 1
+    ptx.add_to_count(counter, amount, when=ptx.one_lane())
+
+
+@gluon.jit
+def take(counter: Value, amount: Value) -> None:
+    """Wait until so much has been added. The warp then sees all that those who added had stored before."""
+    ptx.wait_for_count(counter, amount)
     ptx.sync_warp()
-    return last
+    ptx.store("global", counter, (0,), when=ptx.one_lane())
 
 
 @functools.cache

@@ -6,7 +6,14 @@ from triton.experimental.gluon import language as gl
 from quantkit.kernels import boxes, channel, ptx, work
 from quantkit.kernels.ptx import Registers, Value
 
-STAGED = gl.constexpr(2)  # the barrier at which a staged tile is handed over
+
+@gluon.jit
+def staged(piece: Registers, grid: Registers) -> Value:
+    """The barrier at which a staged tile is handed over.
+
+    A helped piece may be so short that one warp is through it while another still stages the piece before.
+    """
+    return gl.where(work.is_helped(piece, grid), 3, 2)
 
 
 @gluon.jit
@@ -19,20 +26,20 @@ def strip_address(weight: Registers, strip: Value) -> Value:
 @gluon.jit
 def bring_weights(plan: gl.constexpr, weight: Registers, grid: Registers, memory: Value, start: Registers) -> None:
     """They need not wait for the kernel before, but x would queue behind them. So the third waits for the first."""
-    piece, cursor, asked = work.first(plan, grid), start, 0
+    piece, cursor, asked = work.first(grid), start, 0
     while work.exists(piece, grid):
-        strip, _, begin, end = work.locate(plan, piece, grid)
-        for step in range(begin, end):
+        strip, _ = work.corner(plan, piece, grid)
+        for step in range(piece[1], piece[2]):
             if asked == plan.early_slots:
-                work.wait_for_inputs(grid)
+                ptx.wait_for_previous_kernel(True)
             channel.wait(start, unless=asked != 2)
             barrier = channel.claim(cursor, plan.slot_bytes)
             slot = memory + plan.weights_offset + cursor[1] * plan.slot_bytes
             for i in gl.static_range(plan.strips):
-                source = strip_address(weight, strip + i) + step * plan.run_bytes
+                source = strip_address(weight, strip + i) + work.wrap(step, grid) * plan.run_bytes
                 ptx.copy_bytes(slot + i * plan.run_bytes, source, plan.run_bytes, barrier, when=ptx.one_lane())
             cursor, asked = channel.advance(cursor, plan.slots), asked + 1
-        piece = work.following(plan, piece, grid)
+        piece = work.following(piece, grid)
 
 
 @gluon.jit
@@ -40,16 +47,16 @@ def bring_x(plan: gl.constexpr, tokens: Value, grid: Registers, memory: Value, c
     """A box past the last token is left out. Whatever lies in its place only reaches sums that are not stored."""
     BOXES: gl.constexpr = plan.tokens // plan.box_tokens
     SIZE: gl.constexpr = plan.x_slot_bytes // BOXES
-    piece = work.first(plan, grid)
+    piece = work.first(grid)
     while work.exists(piece, grid):
-        _, first, begin, end = work.locate(plan, piece, grid)
+        _, first = work.corner(plan, piece, grid)
         count = gl.where(first + plan.box_tokens < tokens, BOXES, 1)
-        work.wait_for_inputs(grid)
-        ptx.let_next_kernel_start(True)  # no sooner, since a second launch does not wait for its inputs
-        for step in range(begin, end):
+        ptx.wait_for_previous_kernel(True)
+        ptx.let_next_kernel_start(True)
+        for step in range(piece[1], piece[2]):
             for cell in gl.static_range(0, plan.cells, plan.x_cells):
                 barrier, slot = channel.claim(cursor, count * SIZE), memory + cursor[1] * plan.x_slot_bytes
-                column = 64 * (step * plan.groups * plan.cells + cell)
+                column = 64 * (work.wrap(step, grid) * plan.groups * plan.cells + cell)
                 for box in gl.static_range(BOXES):
                     token = boxes.start(plan, first + box * plan.box_tokens, tokens)
                     when = ptx.one_lane() & (box < count)
@@ -58,22 +65,23 @@ def bring_x(plan: gl.constexpr, tokens: Value, grid: Registers, memory: Value, c
         for _ in gl.static_range(plan.borrowed_slots):
             channel.claim(cursor, 0)
             cursor = channel.advance(cursor, plan.x_slots)
-        piece = work.following(plan, piece, grid)
+        piece = work.following(piece, grid)
 
 
 @gluon.jit
 def store_staged(plan: gl.constexpr, grid: Registers, memory: Value, barriers: Value) -> None:
     """From the slots that follow each piece's x. What lies outside y is dropped."""
-    piece, slot = work.first(plan, grid), 0
+    piece, slot = work.first(grid), 0
     while work.exists(piece, grid):
-        strip, token, _, steps = work.locate(plan, piece, grid)
-        slot += steps * plan.cells
-        ptx.sync_threads(STAGED, 32 * plan.warps + 32)
+        strip, token = work.corner(plan, piece, grid)
+        slot += (piece[2] - piece[1]) * plan.cells
+        ptx.sync_threads(staged(piece, grid), 32 * plan.warps + 32)
+        when = ptx.one_lane() & work.ends_tile(piece, grid)
         for cell in gl.static_range(plan.borrowed_slots):
             for row in gl.static_range(0, plan.tokens, plan.box_tokens):
                 source = memory + (slot + cell) % plan.x_slots * plan.x_slot_bytes + 128 * row
-                ptx.store_box(source, boxes.y_map(), 16 * strip + 64 * cell, token + row, when=ptx.one_lane())
+                ptx.store_box(source, boxes.y_map(), 16 * strip + 64 * cell, token + row, when=when)
         ptx.wait_for_box_reads()
         for cell in gl.static_range(plan.borrowed_slots):
             channel.release(barriers, (slot + cell) % plan.x_slots, True, plan.warps)
-        piece, slot = work.following(plan, piece, grid), slot + plan.borrowed_slots
+        piece, slot = work.following(piece, grid), slot + plan.borrowed_slots

@@ -1,6 +1,6 @@
 """The loop for many tokens, on Hopper's `wgmma`.
 
-A program takes one piece after another (`work.py`) of tiles that have 4 to 12 strips and up to 288 tokens. Some of its
+A program takes one piece after another (`work.py`) of tiles that have 4 or 8 strips and up to 288 tokens. Some of its
 warps multiply (`multiply.py`). Of the rest, one brings weights, one brings x and one stores large tiles (`supply.py`).
 Where tiles are few, more warps share the columns: groups within a program add up in shared memory, and programs in
 global memory (`tiles.py`).
@@ -64,11 +64,6 @@ class Wide(Steps):
         return (REGISTERS // (32 * self.residents) - spare) // self.warps
 
     @cached_property
-    def shares_tiles(self) -> bool:
-        """Whether programs may split a tile's columns. Larger tiles' sums take too long through global memory."""
-        return not self.stages_output and self.tokens <= 128
-
-    @cached_property
     def sums_bytes(self) -> int:
         return 4 * STRIP * self.strips * self.tokens
 
@@ -78,9 +73,21 @@ class Wide(Steps):
         return max(1, min(4, (self.registers - 32) // (self.tokens // 2) - 1))
 
     @property
+    def sums_in_flight(self) -> int:
+        return min(self.tokens // 2, (self.registers - 40 - self.tokens // 2) // 4 * 4)
+
+    @property
     def overlaps_steps(self) -> bool:
         """Whether a step may start decoding before the last one's MMA ends. ptxas follows that for two cells only."""
         return self.cells == 2
+
+    @property
+    def resumes(self) -> bool:
+        """Whether a piece starts from its helper's sums. At the end, all programs would read theirs at once.
+
+        That pays for large tiles. Where steps do not overlap, it makes ptxas serialise the MMAs.
+        """
+        return self.stages_output and self.overlaps_steps
 
     @property
     def mma_tokens(self) -> int:
@@ -171,20 +178,19 @@ def wide(
     tokens: gl.int32,
     strips: gl.int32,
     strip_bytes: gl.int32,
-    first_strip: gl.int32,
-    first_token: gl.int32,
     columns: gl.int32,
     rows: gl.int32,
     steps: gl.int32,
+    shared: gl.int32,
     share: gl.int32,
-    partials: gl.int64,
+    parts: gl.int64,
     counters: gl.int64,
     plan: gl.constexpr,
 ) -> None:
-    """A block of y, `rows` by `columns` tiles."""
+    """y is `rows` by `columns` tiles. `parts` has room for one tile's sums from each program that has a share."""
     warp, lane = ptx.warp_and_lane()
     memory, matrix = ptx.shared_memory(plan.kilobytes), (weight, strips, strip_bytes)
-    grid = (first_strip, first_token, columns, rows, steps, share)
+    grid = (columns, rows, steps, shared, share)
     weights, xs = channel.start(memory + plan.barriers_offset), channel.start(memory + plan.barriers_offset + 128)
     if warp >= plan.warps:
         ptx.give_up_registers(SPARE_REGISTERS)
@@ -202,33 +208,40 @@ def wide(
             supply.store_staged(plan, grid, memory, xs[0])
     else:
         ptx.take_registers(plan.registers)
-        piece = work.first(plan, grid)
+        piece = work.first(grid)
         ptx.sync_threads(CREATED, 32 * (plan.warps + 2))
         while work.exists(piece, grid):
-            strip, first, begin, end = work.locate(plan, piece, grid)
+            tile, begin, end, _ = piece
+            strip, first = work.corner(plan, piece, grid)
             strip += warp % plan.strips
             gains = load_gains(supply.strip_address(matrix, strip) + steps * plan.run_bytes, lane)
-            work.wait_for_inputs(grid)
+            ptx.wait_for_previous_kernel(True)
             shift = epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane)
-            sums, weights, xs = multiply.accumulate(plan, end - begin, memory, weights, xs)
-            ptx.wait_for_previous_kernel(True)  # so that a second launch writes, and ends, after the first
-            corner, factors = (strip, first, tokens), (token_scales, decode_gains(plan, gains), shift)
-            slot = xs[1]
+            mailbox = (parts, counters + 4 * (tile * plan.strips + warp))
+            sums, is_helped = ptx.zeros(plan.tokens // 2, plan.decoder.operand), work.is_helped(piece, grid)
+            if plan.resumes and is_helped & work.help_is_early(grid):
+                sums = tiles.add_parts(plan, sums, mailbox, begin, gl.program_id(0) - 1)
+                is_helped = False
+            sums, weights, xs = multiply.accumulate(plan, sums, end - begin, memory, weights, xs)
+            slot, is_first = xs[1], warp < plan.strips
             for _ in gl.static_range(plan.borrowed_slots):
                 channel.wait(xs)
                 xs = channel.advance(xs, plan.x_slots)
+            if plan.groups > 1:
+                sums = tiles.add_groups(plan, sums, memory + slot * plan.x_slot_bytes, is_first)
+            if is_first & work.ends_tile(piece, grid):
+                if is_helped:
+                    sums = tiles.add_parts(plan, sums, mailbox, begin, work.first_helper(piece, grid))
+                corner, factors = (strip, first, tokens), (token_scales, decode_gains(plan, gains), shift)
+                if plan.stages_output:
+                    mine = memory + (slot + warp // 4) % plan.x_slots * plan.x_slot_bytes
+                    tiles.stage(plan, epilogue.as_floats(sums), corner, factors, mine)
+                else:
+                    tiles.store(plan, epilogue.as_floats(sums), corner, factors, y, strips)
+            elif is_first:
+                tiles.leave_part(plan, sums, mailbox, end - begin)
             if plan.stages_output:
-                slot = (slot + warp // 4) % plan.x_slots
-                tiles.stage(plan, sums, corner, factors, memory + slot * plan.x_slot_bytes)
-                ptx.pass_barrier(supply.STAGED, 32 * plan.warps + 32)
-            else:
-                has_total = warp < plan.strips
-                if plan.groups > 1:
-                    sums = tiles.add_groups(plan, sums, memory + slot * plan.x_slot_bytes, has_total)
-                if plan.shares_tiles and has_total & (end - begin < steps):
-                    sums, has_total = tiles.add_parts(plan, sums, partials, counters, work.sharers(piece, grid))
-                if has_total:
-                    tiles.store(plan, sums, corner, factors, y, strips)
-                if plan.groups > 1:  # only now are its reads sure to have ended
-                    channel.release(xs[0], slot, True)
-            piece = work.following(plan, piece, grid)
+                ptx.pass_barrier(supply.staged(piece, grid), 32 * plan.warps + 32)
+            if plan.groups > 1:  # only now are its reads sure to have ended
+                channel.release(xs[0], slot, True)
+            piece = work.following(piece, grid)
