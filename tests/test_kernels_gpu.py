@@ -1,6 +1,7 @@
 """The kernels against float32 products of the dequantised weights."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -166,10 +167,13 @@ def test_a_product_with_its_neighbours(name, n, k, dtype):
         assert got is residual and error(got, want) < 1e-2
 
 
-@pytest.mark.parametrize("name", ["lut3", "int8", "w8a8"])
+@pytest.mark.parametrize(("name", "extra"), [("lut3", 0), ("int8", 0), ("w8a8", 0), ("int4", 30)])
 @pytest.mark.parametrize("share", range(4))
-def test_every_tile_whole_and_shared(name, share, monkeypatch):
-    """Programs take several tiles each, and the last row and column of tiles are partly outside."""
+def test_every_tile_whole_and_shared(name, extra, share, monkeypatch):
+    """Programs take several tiles each, and the last row and column of tiles are partly outside.
+
+    Planned for `extra` processors, not all programs run at once, as on a card that other work has a part of.
+    """
     from quantkit.kernels import tiling
 
     for shape, tokens in [((9000, 1024), 601), ((3000, 2048), 171), ((200, 2048), 159), ((9000, 576), 171)]:
@@ -177,7 +181,8 @@ def test_every_tile_whole_and_shared(name, share, monkeypatch):
         kernels = engine.engine_of(layer.description, layer.weight_prepared)
         if not kernels.card.has_wgmma:
             pytest.skip("the wide loop needs Hopper")
-        for plan in tiling.plans(kernels.decoder, "bf16", kernels.card, kernels.records)[share::4]:
+        card = replace(kernels.card, processors=kernels.card.processors + extra)
+        for plan in tiling.plans(kernels.decoder, "bf16", card, kernels.records)[share::4]:
             for choice in tiling.tilings((plan,), kernels.records, kernels.strips, tokens):
                 run = kernels._wide_runner(choice, tokens)
                 monkeypatch.setattr(kernels, "_runner", lambda *_, run=run: run)

@@ -29,6 +29,7 @@ def time_layer(layer: nn.Linear, tokens: int, dtype: torch.dtype = torch.bfloat1
 @torch.no_grad()
 def time_calls(*rivals: Sequence[Callable[[], object]]) -> list[float]:
     """Microseconds a call when each rival's run back to back in a CUDA graph. The rivals take turns at replays."""
+    torch.cuda.empty_cache()  # the memory of earlier graphs, which a capture cannot reclaim
     stream, graphs = torch.cuda.Stream(), []
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

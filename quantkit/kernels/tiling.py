@@ -16,11 +16,12 @@ TILES = {
     (4, 1): (16, 32, 64),
     (4, 2): (*range(16, 209, 16),),
     (8, 1): (*range(96, 192, 8), *range(192, 289, 16)),
-    (8, 2): (16, 32, 64),
+    (8, 2): (64,),
+    (12, 1): (96, 128, 160, 176),
 }
 MAX_PARTS = 8  # of a shared tile
 # Each tile is a kernel to compile. Up to the last of these token counts, a layer keeps to the few that serve them best.
-COMMON_TOKENS, FEW = (9, 16, 32, 64, 128, 192, 256, 300), 6
+COMMON_TOKENS, FEW = (9, 16, 32, 64, 96, 128, 160, 192, 256, 300), 6
 
 
 class Tiling(NamedTuple):
@@ -53,27 +54,28 @@ class Tiling(NamedTuple):
     @property
     def time(self) -> float:
         """Microseconds, fitted to timings on an H100."""
-        plan, shared, sharers, processors = self.plan, self.shared, self.sharers, self.plan.card.processors
-        turns, shares = math.ceil((self.tiles - shared) / processors), math.ceil(sharers / processors)  # a processor's
-        steps = turns * self.steps + shares * math.ceil(self.steps * shared / max(1, sharers))
-        is_ragged = sharers % max(1, shared) > 0  # shares cross from tile to tile
+        plan, processors = self.plan, self.plan.card.processors
+        share = self.shared / self.sharers if self.shared else 0.0  # in tiles
+        is_ragged = self.shared > 0 and self.sharers % self.shared > 0  # shares cross from tile to tile
+        turns, shares = math.ceil((self.tiles - self.shared) / processors), math.ceil(self.sharers / processors)
+        steps = turns * self.steps + shares * math.ceil(share * self.steps)  # like those two, of the busiest processor
+        busy = self.tiles * self.steps / (steps * processors)
 
         # The loop takes about as long as the slowest of arithmetic, memory and L2.
-        decoding, multiplying = 0.02 if plan.decoder.is_quick else 0.026, 0.00036 * plan.tokens  # a cell of one strip
-        arithmetic = steps * plan.groups * plan.cells * plan.strips * _slowest(decoding, multiplying)
-        arithmetic *= 0.8 + 0.2 * self.tiles * self.steps / (
-            steps * processors
-        )  # idle ones leave the others more power
-        arithmetic *= 1 + 0.7 * ((turns + shares) % plan.residents) / (turns + shares)  # four warps cannot fill one
-        memory = self.steps * (self.columns * plan.slot_bytes / 3.3e6 + self.rows * plan.x_step_bytes / 1.5e6)
-        cache = (self.tiles + 0.5 * is_ragged * shared) * self.steps * (plan.slot_bytes + plan.x_step_bytes) / 20e6
+        cell = _slowest(3, 0.02 if plan.decoder.is_quick else 0.028, 0.00036 * plan.tokens)  # decoding, multiplying
+        arithmetic = steps * plan.warps * plan.cells * cell * (0.76 + 0.24 * busy)  # idle ones leave the others power
+        arithmetic *= 1 + 0.3 * ((turns + shares) % plan.residents) / (turns + shares)  # four warps cannot fill one
+        memory = self.steps * self.columns * plan.slot_bytes / 3.25e6
+        memory += self.steps * self.rows * plan.x_step_bytes / 1e6
+        strays = is_ragged * max(0, 1 - share) * self.shared / self.tiles  # pieces that read x at a time of their own
+        cache = steps * (plan.slot_bytes + plan.x_step_bytes) / 128e3 * (1 + strays * busy)
 
         size = plan.sums_bytes / 2**16
-        storing = (turns + shares) * (0.37 + size * (0.2 if plan.stages_output else 0.7))
-        adding = (
-            1.1 + size * (1 + 0.7 * (math.ceil(sharers / shared) - 1 + is_ragged * (sharers > shared))) if shared else 0
-        )
-        return 1.3 + _slowest(arithmetic, memory, cache) + storing + adding
+        storing = (turns + shares * math.ceil(share)) * (0.37 + size * (0.17 if plan.stages_output else 0.57))
+        helpers = max(1, 1 / share - 1 + is_ragged) if share else 0
+        adding = 1.3 + size * (0.7 * helpers + (0.75 if share > 1 else 1.2)) if share else 0
+        starting = 1.5 if plan.warps > 8 else 1
+        return starting + _slowest(5, arithmetic, memory, cache) + storing + adding
 
 
 def fastest(decoder: Decoder, half: str, card: Card, strips: int, records: int, tokens: int) -> Tiling:
@@ -140,6 +142,6 @@ def _few(plans: tuple[Wide, ...], records: int, strips: int) -> tuple[Wide, ...]
     return tuple(times)
 
 
-def _slowest(*times: float) -> float:
-    """Work that overlaps still hinders the rest a little."""
-    return float(sum(time**3.5 for time in times) ** (1 / 3.5))
+def _slowest(power: int, *times: float) -> float:
+    """Work that overlaps still hinders the rest, and the more so for a low `power`."""
+    return math.pow(sum(time**power for time in times), 1 / power)

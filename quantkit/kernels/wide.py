@@ -1,6 +1,6 @@
 """The loop for many tokens, on Hopper's `wgmma`.
 
-A program takes one piece after another (`work.py`) of tiles that have 4 or 8 strips and up to 288 tokens. Some of its
+A program takes one piece after another (`work.py`) of tiles that have 4 to 12 strips and up to 288 tokens. Some of its
 warps multiply (`multiply.py`). Of the rest, one brings weights, one brings x and one stores large tiles (`supply.py`).
 Where tiles are few, more warps share the columns: groups within a program add up in shared memory, and programs in
 global memory (`tiles.py`).
