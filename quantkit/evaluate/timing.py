@@ -54,7 +54,7 @@ def time_calls(*rivals: Sequence[Callable[[], object]]) -> list[float]:
 def steady(times: Tensor) -> Tensor:
     """[rounds, rivals] -> each rival's median, at the median round's clock.
 
-    At its power limit a card's clock drops by a tenth, and plain medians could fall on different sides of the drop.
+    At its power limit a card's clock can drop by 15% at once, and plain medians may fall on both sides of that.
     """
     pace = times.log().mean(1, keepdim=True).exp()
     return (times / pace).median(0).values * pace.median()

@@ -1,4 +1,4 @@
-"""Counters with which a kernel's programs find the last to finish. Each use leaves them at zero."""
+"""Counters with which a kernel's programs wait for each other. Each use leaves them at zero."""
 
 import functools
 import itertools

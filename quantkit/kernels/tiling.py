@@ -21,7 +21,7 @@ TILES = {
 }
 MAX_PARTS = 8  # of a shared tile
 # Each tile is a kernel to compile. Up to the last of these token counts, a layer keeps to the few that serve them best.
-COMMON_TOKENS, FEW = (9, 16, 32, 64, 96, 128, 160, 192, 256, 300), 6
+COMMON_TOKENS, FEW = (9, 16, 32, 64, 128, 192, 256, 300), 6
 
 
 class Tiling(NamedTuple):
@@ -67,7 +67,9 @@ class Tiling(NamedTuple):
         arithmetic *= 1 + 0.3 * ((turns + shares) % plan.residents) / (turns + shares)  # four warps cannot fill one
         memory = self.steps * self.columns * plan.slot_bytes / 3.25e6
         memory += self.steps * self.rows * plan.x_step_bytes / 1e6
-        strays = is_ragged * max(0, 1 - share) * self.shared / self.tiles  # pieces that read x at a time of their own
+        strays = (
+            is_ragged * max(0.25, 1 - share) * self.shared / self.tiles
+        )  # pieces that read x at a time of their own
         cache = steps * (plan.slot_bytes + plan.x_step_bytes) / 128e3 * (1 + strays * busy)
 
         size = plan.sums_bytes / 2**16
