@@ -89,8 +89,9 @@ def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tile, tmp
     plan = next(p for p in plans(decoder, "bf16", HOPPER, 32) if (p.tokens, p.strips, p.groups) == tile)
     code, cells = instructions(plan, tmp_path), plan.groups * plan.x_cells
     assert plan.compile().metadata.tensordesc_meta[0]["block_size"] == [plan.box_tokens // 8, cells, 8, 64]
-    together = 4 * plan.tokens // plan.mma_tokens
-    assert code.count("GMMA") == together * code.count("WARPGROUP.ARRIVE") > 0  # or ptxas has serialised them
+    batches = code.count("WARPGROUP.ARRIVE")
+    assert code.count("GMMA") == batches * plan.batch * plan.tokens // plan.mma_tokens
+    assert code.count("DEPBAR.LE gsb0, 0x1") == batches > 0  # or ptxas has serialised them
 
 
 @pytest.mark.parametrize("name", ["w8a8", "fp8"])

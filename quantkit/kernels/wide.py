@@ -82,17 +82,9 @@ class Wide(Steps):
         return min(self.tokens // 2, (self.registers - 40 - self.tokens // 2) // 4 * 4)
 
     @property
-    def overlaps_steps(self) -> bool:
-        """Whether a step may start decoding before the last one's MMA ends. ptxas follows that for two cells only."""
-        return self.cells == 2
-
-    @property
-    def resumes(self) -> bool:
-        """Whether a piece starts from its helper's sums. At the end, all programs would read theirs at once.
-
-        That pays for large tiles. Where steps do not overlap, it makes ptxas serialise the MMAs.
-        """
-        return self.stages_output and self.overlaps_steps
+    def batch(self) -> int:
+        """Quarters of a cell that are decoded, and then multiplied, together."""
+        return 2
 
     @property
     def mma_tokens(self) -> int:
@@ -222,7 +214,8 @@ def wide(
             ptx.wait_for_previous_kernel(True)
             shift = epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane)
             sums, is_helped = ptx.zeros(plan.tokens // 2, plan.decoder.operand), work.is_helped(piece, grid)
-            if plan.resumes and is_helped & work.help_is_early(grid):
+            # At the end, all programs would read their helpers' sums at once. Large tiles start from them instead.
+            if plan.stages_output and is_helped & work.help_is_early(grid):
                 sums = parts.add(plan, sums, scratch, gl.program_id(0) - 1)
                 is_helped = False
             sums, weights, xs = multiply.accumulate(plan, sums, end - begin, memory, weights, xs)
