@@ -18,6 +18,7 @@ from quantkit.kernels.dense import Dense  # noqa: E402
 from quantkit.kernels.head import Head  # noqa: E402
 from quantkit.kernels.launch import Card  # noqa: E402
 from quantkit.kernels.narrow import Narrow  # noqa: E402
+from quantkit.kernels.scratch import COUNTERS  # noqa: E402
 from quantkit.kernels.tiling import MAX_PARTS, TILES, fastest, plans, tilings  # noqa: E402
 from quantkit.kernels.tokens import RoundTokens  # noqa: E402
 from quantkit.kernels.work import POINT  # noqa: E402
@@ -89,9 +90,8 @@ def test_the_wide_loop_compiles_with_its_mmas_in_flight_together(name, tile, tmp
     plan = next(p for p in plans(decoder, "bf16", HOPPER, 32) if (p.tokens, p.strips, p.groups) == tile)
     code, cells = instructions(plan, tmp_path), plan.groups * plan.x_cells
     assert plan.compile().metadata.tensordesc_meta[0]["block_size"] == [plan.box_tokens // 8, cells, 8, 64]
-    batches = code.count("WARPGROUP.ARRIVE")
-    assert code.count("GMMA") == batches * plan.batch * plan.tokens // plan.mma_tokens
-    assert code.count("DEPBAR.LE gsb0, 0x1") == batches > 0  # or ptxas has serialised them
+    together = 4 * plan.tokens // plan.mma_tokens
+    assert code.count("GMMA") == together * code.count("WARPGROUP.ARRIVE") > 0  # or ptxas has serialised them
 
 
 @pytest.mark.parametrize("name", ["w8a8", "fp8"])
@@ -143,7 +143,7 @@ def test_every_tiling_fits_the_card(format):
             assert plan.weights_offset + plan.slots * plan.slot_bytes <= plan.barriers_offset
             assert max(plan.slots, plan.x_slots) <= 8  # each channel has room for so many barriers
             assert plan.groups == 1 or plan.sums_bytes <= plan.borrowed_slots * plan.x_slot_bytes
-            assert plan.sums_bytes + 8 * plan.strips <= plan.part_bytes
+            assert tiling.shared * plan.strips <= COUNTERS
 
 
 def test_programs_share_every_step_once():

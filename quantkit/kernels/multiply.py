@@ -16,16 +16,14 @@ def _describe(plan: gl.constexpr, address: Value) -> Value:
 
 @gluon.jit
 def _multiply(plan: gl.constexpr, sums: Registers, a: Registers, b: Value) -> Registers:
-    """Start a batch, and wait for the one before. The next is decoded while this one is multiplied."""
     OPERAND: gl.constexpr = plan.decoder.operand or plan.half
     ptx.begin_wgmmas()
-    for i in gl.static_range(plan.batch):
+    for i in gl.static_range(4):
         before, sums = sums, ()
         for token in gl.static_range(0, plan.tokens, plan.mma_tokens):
             part = before[token // 2 : (token + plan.mma_tokens) // 2]
             sums += ptx.wgmma(part, a[4 * i : 4 * i + 4], b + (2 * i + token * plan.x_pitch // 128), OPERAND)
     ptx.commit_wgmmas()
-    ptx.wait_for_wgmmas(1)
     return sums
 
 
@@ -55,23 +53,26 @@ def accumulate(
     while steps > 0:
         following = channel.advance(weights, plan.slots)
         for cell in gl.static_range(plan.cells):
-            words = records[cell // decoder.cells]
+            if cell % plan.x_cells == 0:
+                channel.wait(x)
+                b = _describe(plan, my_x + x[1] * plan.x_slot_bytes)
             if cell == plan.cells - 1:
                 is_full = channel.is_full(following)
-            for quarter in gl.static_range(0, 4, plan.batch):
-                words = ptx.pin(words)  # or the whole cell is decoded ahead of its first batch
-                a = decoder.decode(decoder, words, cell % decoder.cells, plan.half)
-                a = ptx.pin(a[4 * quarter : 4 * (quarter + plan.batch)])
-                if quarter == 0 and cell % plan.x_cells == 0:
-                    channel.wait(x)
-                    b = _describe(plan, my_x + x[1] * plan.x_slot_bytes)
-                if quarter == 0 and cell == 0:
-                    channel.release(weights[0] + zero_after(plan, records), weights[1], True)
-                if quarter + plan.batch == 4 and cell == plan.cells - 1:
-                    records = _take(plan, following, my_weights, is_full, steps > 1)
-                sums = _multiply(plan, sums, a, b + (cell % plan.x_cells * 64 + 2 * quarter))
-                if quarter == 0 and cell % plan.x_cells == 0:
-                    channel.release(x[0], previous, cell > 0 or previous >= 0)
+            if cell == 0 and not plan.overlaps_steps:
+                ptx.wait_for_wgmmas(0)
+                channel.release(x[0], previous, previous >= 0)
+            a = ptx.pin(decoder.decode(decoder, records[cell // decoder.cells], cell % decoder.cells, plan.half))
+            if cell == 0:
+                channel.release(weights[0] + zero_after(plan, records), weights[1], True)
+            if cell == plan.cells - 1 and plan.overlaps_steps:  # with more cells, ptxas would serialise the MMAs
+                records = _take(plan, following, my_weights, is_full, steps > 1)
+            sums = _multiply(plan, sums, a, b + cell % plan.x_cells * 64)
+            if cell < plan.cells - 1 or plan.overlaps_steps:  # the next cell decodes while this one multiplies
+                ptx.wait_for_wgmmas(1)
+            else:
+                records = _take(plan, following, my_weights, is_full, steps > 1)
+            if cell % plan.x_cells == 0 and plan.overlaps_steps:
+                channel.release(x[0], previous, cell > 0 or previous >= 0)
             if (cell + 1) % plan.x_cells == 0:
                 previous, x = x[1], channel.advance(x, plan.x_slots)
         steps, weights = steps - 1, following
