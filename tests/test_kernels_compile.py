@@ -18,7 +18,6 @@ from quantkit.kernels.dense import Dense  # noqa: E402
 from quantkit.kernels.head import Head  # noqa: E402
 from quantkit.kernels.launch import Card  # noqa: E402
 from quantkit.kernels.narrow import Narrow  # noqa: E402
-from quantkit.kernels.scratch import COUNTERS  # noqa: E402
 from quantkit.kernels.tiling import MAX_PARTS, TILES, fastest, plans, tilings  # noqa: E402
 from quantkit.kernels.tokens import RoundTokens  # noqa: E402
 from quantkit.kernels.work import POINT  # noqa: E402
@@ -143,7 +142,7 @@ def test_every_tiling_fits_the_card(format):
             assert plan.weights_offset + plan.slots * plan.slot_bytes <= plan.barriers_offset
             assert max(plan.slots, plan.x_slots) <= 8  # each channel has room for so many barriers
             assert plan.groups == 1 or plan.sums_bytes <= plan.borrowed_slots * plan.x_slot_bytes
-            assert tiling.shared * plan.strips <= COUNTERS
+            assert plan.sums_bytes + 8 * plan.strips <= plan.part_bytes
 
 
 def test_programs_share_every_step_once():

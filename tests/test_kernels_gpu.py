@@ -134,10 +134,28 @@ def test_the_same_bits_on_every_call_and_on_concurrent_streams(rows, tokens):
     assert all(torch.equal(result, first) for result in results)
 
 
+@pytest.mark.parametrize(("rows", "tokens"), [(1024, 16), (4352, 1000)])
+@torch.no_grad()
+def test_graphs_of_one_layer_replay_side_by_side(rows, tokens):
+    layer, runs = make("lut3", rows, 8192), []
+    for factor in (1, -2, 3):
+        x = inputs(tokens, 8192) * factor
+        want = layer(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            ys = [layer(x) for _ in range(20)]
+        runs.append((graph, torch.cuda.Stream(), x, want, ys))
+    torch.cuda.synchronize()
+    for graph, stream, *_ in runs * 10:
+        with torch.cuda.stream(stream):
+            graph.replay()
+    torch.cuda.synchronize()
+    assert all(torch.equal(y, want) for *_, want, ys in runs for y in ys)
+
+
 @pytest.mark.parametrize(("width", "tokens"), [(1024, 1), (1024, 40), (4096, 1165), (4352, 1000)])
 @torch.no_grad()
 def test_a_chain_in_a_graph_waits_for_each_input(width, tokens):
-    """The longer inputs share tiles, whose counters and partial sums each layer takes over from the one before."""
+    """The longer inputs share tiles, through memory that each layer takes over from the one before."""
     chain = nn.Sequential(*(make("lut3", width, width, scale=0.4 * width**-0.5) for _ in range(6)))
     x = inputs(tokens, width)
     chain(x)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantkit.formats import Format, QuantWeight, Shape
 from quantkit.formats.activations import ACTIVATIONS
-from quantkit.kernels import between, boxes, scratch
+from quantkit.kernels import between, boxes
 from quantkit.kernels.decoders import decoder_for
 from quantkit.kernels.dense import Dense
 from quantkit.kernels.launch import HALVES, Card, address, launch, load
@@ -38,7 +38,6 @@ class CudaEngine:
         self._runner = functools.lru_cache(1024)(self._choose_runner)
         self._narrow = functools.cache(self._plan_narrow)
         self._fusing = functools.lru_cache(1024)(self._plan_fusing)
-        scratch.reserve(device)
 
     def pack(self, weight: QuantWeight) -> Tensor:
         packed = self.decoder.pack(weight)
@@ -148,7 +147,7 @@ class CudaEngine:
         return run
 
     def _wide_runner(self, tiling: Tiling, tokens: int) -> Run:
-        plan, programs, floats = tiling.plan, tiling.programs, tiling.scratch_floats
+        plan, programs, size = tiling.plan, tiling.programs, tiling.scratch_bytes
         kernel, device, width = load(plan, self.device), self.device, self.records * self.decoder.width
         sizes = tokens, self.strips, self.decoder.strip_bytes(self.records), *tiling.grid
 
@@ -158,8 +157,8 @@ class CudaEngine:
                 (boxes.of_x(x, tokens, width, plan.x_gap), y_map),
                 (scales, packed.data_ptr(), bias, y.data_ptr()),
             )
-            parts = y.new_empty(floats, dtype=torch.float32) if floats else None
-            launch(kernel, programs, device, *maps, *pointers, *sizes, address(parts), scratch.counters(device))
+            scratch = y.new_empty(size, dtype=torch.uint8) if size else None
+            launch(kernel, programs, device, *maps, *pointers, *sizes, address(scratch))
 
         return run
 

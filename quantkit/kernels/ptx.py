@@ -216,9 +216,10 @@ load_byte = _instruction("ld.global.u8 $0, [$1];", I32)
 load_matrices = _instruction("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", (U32,) * 4)
 copy_16_bytes = _instruction("cp.async.cg.shared.global [$0], [$1], 16;")
 wait_for_copies = _instruction("cp.async.wait_all;")
-add_to_count = _instruction("red.release.gpu.global.add.u32 [$0], $1;")
-wait_for_count = _instruction(
-    "{ .reg .pred p; .reg .b32 n; AGAIN: ld.acquire.gpu.global.u32 n, [$0]; setp.ne.u32 p, n, $1; @p bra.uni AGAIN; }"
+set_flag = _instruction("st.release.gpu.global.b64 [$0], $1;")
+wait_for_flags = _instruction(  # until every lane's has the value
+    "{ .reg .pred p; .reg .b64 flag; AGAIN: ld.acquire.gpu.global.b64 flag, [$0]; setp.ne.b64 p, flag, $1;"
+    " vote.sync.any.pred p, p, -1; @p bra.uni AGAIN; }"
 )
 _shared_base = _instruction("mov.u32 $0, global_smem;", I32, pure=True)
 

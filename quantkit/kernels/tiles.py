@@ -1,14 +1,13 @@
-"""How a tile's sums leave the wide loop: added up where several warps had a share, and stored.
+"""How a tile's sums leave the wide loop: added up where two groups of warps had a share, and stored.
 
 A *corner* is (this warp's strip, the tile's first token, the end of the tokens).
 The *factors* are (the address of the tokens' scales, this lane's gains, its bias).
-A *mailbox* is (the address of the programs' partial sums, this warp's count of the tile's steps that they hold).
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import boxes, epilogue, ptx, scratch
+from quantkit.kernels import boxes, epilogue, ptx
 from quantkit.kernels.ptx import Registers, Value
 
 
@@ -24,44 +23,6 @@ def add_groups(plan: gl.constexpr, sums: Registers, memory: Value, is_first: Val
     for i in gl.static_range(0, len(sums), 4):
         theirs += ptx.load("shared", mine + 4 * THREADS * i, 4, sums[0].dtype, when=is_first)
     return epilogue.add(sums, theirs)
-
-
-@gluon.jit
-def _part(plan: gl.constexpr, parts: Value, program: Value) -> Value:
-    """Where this lane's sums begin."""
-    warp, lane = ptx.warp_and_lane()
-    return parts + (program * plan.sums_bytes + 64 * plan.tokens * warp + 16 * lane)
-
-
-@gluon.jit
-def leave_part(plan: gl.constexpr, sums: Registers, mailbox: Registers, steps: Value) -> None:
-    """In global memory, for the program that has the tile's last step."""
-    parts, counter = mailbox
-    mine = _part(plan, parts, gl.program_id(0))
-    for i in gl.static_range(0, len(sums), 4):
-        ptx.store("global.cg", mine + 128 * i, sums[i : i + 4])
-    scratch.add(counter, steps)
-
-
-@gluon.jit
-def add_parts(plan: gl.constexpr, sums: Registers, mailbox: Registers, steps: Value, first: Value) -> Registers:
-    """Wait for the tile's first `steps`, and add what the programs from `first` to this one left, in that order."""
-    parts, counter = mailbox
-    scratch.take(counter, steps)
-    for done in range(first, gl.program_id(0), plan.parts_in_flight):
-        before, sums, theirs = sums, (), _part(plan, parts, done)
-        for at in gl.static_range(0, len(before), plan.sums_in_flight):
-            total, loaded = before[at : at + plan.sums_in_flight], ()
-            for part in gl.static_range(plan.parts_in_flight):
-                when = done + part < gl.program_id(0) if part else None
-                for i in gl.static_range(at, at + len(total), 4):
-                    loaded += ptx.load(
-                        "global.cg", theirs + (part * plan.sums_bytes + 128 * i), 4, total[0].dtype, when
-                    )
-            for part in gl.static_range(plan.parts_in_flight):
-                total = epilogue.add(total, loaded[part * len(total) : (part + 1) * len(total)])
-            sums += ptx.pin(total)
-    return sums
 
 
 @gluon.jit

@@ -48,8 +48,8 @@ class Tiling(NamedTuple):
         return self.columns, self.rows, self.steps, self.shared, share
 
     @property
-    def scratch_floats(self) -> int:
-        return self.sharers * self.plan.sums_bytes // 4
+    def scratch_bytes(self) -> int:
+        return self.sharers * self.plan.part_bytes
 
     @property
     def time(self) -> float:
@@ -67,9 +67,7 @@ class Tiling(NamedTuple):
         arithmetic *= 1 + 0.3 * ((turns + shares) % plan.residents) / (turns + shares)  # four warps cannot fill one
         memory = self.steps * self.columns * plan.slot_bytes / 3.25e6
         memory += self.steps * self.rows * plan.x_step_bytes / 1e6
-        strays = (
-            is_ragged * max(0.25, 1 - share) * self.shared / self.tiles
-        )  # pieces that read x at a time of their own
+        strays = is_ragged * max(0.25, 1 - share) * self.shared / self.tiles  # they read x out of step with the rest
         cache = steps * (plan.slot_bytes + plan.x_step_bytes) / 128e3 * (1 + strays * busy)
 
         size = plan.sums_bytes / 2**16

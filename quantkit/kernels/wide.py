@@ -2,8 +2,8 @@
 
 A program takes one piece after another (`work.py`) of tiles that have 4 to 12 strips and up to 288 tokens. Some of its
 warps multiply (`multiply.py`). Of the rest, one brings weights, one brings x and one stores large tiles (`supply.py`).
-Where tiles are few, more warps share the columns: groups within a program add up in shared memory, and programs in
-global memory (`tiles.py`).
+Where tiles are few, more warps share the columns: groups within a program add up in shared memory (`tiles.py`), and
+programs in global memory (`parts.py`).
 """
 
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from triton import next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from quantkit.kernels import boxes, channel, epilogue, multiply, ptx, supply, tiles, work
+from quantkit.kernels import boxes, channel, epilogue, multiply, parts, ptx, supply, tiles, work
 from quantkit.kernels.launch import Card, build
-from quantkit.kernels.layout import CELL, STRIP, Decoder, Steps, decode_gains, load_gains
+from quantkit.kernels.layout import CELL, LINE, STRIP, Decoder, Steps, decode_gains, load_gains
 from quantkit.kernels.ptx import Value
 
 REGISTERS = 2**16  # on a processor
@@ -68,12 +68,17 @@ class Wide(Steps):
         return 4 * STRIP * self.strips * self.tokens
 
     @property
+    def part_bytes(self) -> int:
+        return self.sums_bytes + LINE
+
+    @property
     def parts_in_flight(self) -> int:
         """Of a shared tile's sums: as many as the registers hold beside their total."""
         return max(1, min(4, (self.registers - 32) // (self.tokens // 2) - 1))
 
     @property
     def sums_in_flight(self) -> int:
+        """Of a lane's in one part: fewer than all, where even one part would not fit."""
         return min(self.tokens // 2, (self.registers - 40 - self.tokens // 2) // 4 * 4)
 
     @property
@@ -183,11 +188,10 @@ def wide(
     steps: gl.int32,
     shared: gl.int32,
     share: gl.int32,
-    parts: gl.int64,
-    counters: gl.int64,
+    scratch: gl.int64,
     plan: gl.constexpr,
 ) -> None:
-    """y is `rows` by `columns` tiles. `parts` has room for one tile's sums from each program that has a share."""
+    """y is `rows` by `columns` tiles. `scratch` has room for a part from each program that has a share."""
     warp, lane = ptx.warp_and_lane()
     memory, matrix = ptx.shared_memory(plan.kilobytes), (weight, strips, strip_bytes)
     grid = (columns, rows, steps, shared, share)
@@ -211,16 +215,15 @@ def wide(
         piece = work.first(grid)
         ptx.sync_threads(CREATED, 32 * (plan.warps + 2))
         while work.exists(piece, grid):
-            tile, begin, end, _ = piece
+            _, begin, end, _ = piece
             strip, first = work.corner(plan, piece, grid)
             strip += warp % plan.strips
             gains = load_gains(supply.strip_address(matrix, strip) + steps * plan.run_bytes, lane)
             ptx.wait_for_previous_kernel(True)
             shift = epilogue.load_bias(bias, gl.minimum(strip, strips - 1), lane)
-            mailbox = (parts, counters + 4 * (tile * plan.strips + warp))
             sums, is_helped = ptx.zeros(plan.tokens // 2, plan.decoder.operand), work.is_helped(piece, grid)
             if plan.resumes and is_helped & work.help_is_early(grid):
-                sums = tiles.add_parts(plan, sums, mailbox, begin, gl.program_id(0) - 1)
+                sums = parts.add(plan, sums, scratch, gl.program_id(0) - 1)
                 is_helped = False
             sums, weights, xs = multiply.accumulate(plan, sums, end - begin, memory, weights, xs)
             slot, is_first = xs[1], warp < plan.strips
@@ -231,7 +234,7 @@ def wide(
                 sums = tiles.add_groups(plan, sums, memory + slot * plan.x_slot_bytes, is_first)
             if is_first & work.ends_tile(piece, grid):
                 if is_helped:
-                    sums = tiles.add_parts(plan, sums, mailbox, begin, work.first_helper(piece, grid))
+                    sums = parts.add(plan, sums, scratch, work.first_helper(piece, grid))
                 corner, factors = (strip, first, tokens), (token_scales, decode_gains(plan, gains), shift)
                 if plan.stages_output:
                     mine = memory + (slot + warp // 4) % plan.x_slots * plan.x_slot_bytes
@@ -239,7 +242,7 @@ def wide(
                 else:
                     tiles.store(plan, epilogue.as_floats(sums), corner, factors, y, strips)
             elif is_first:
-                tiles.leave_part(plan, sums, mailbox, end - begin)
+                parts.leave(plan, sums, scratch)
             if plan.stages_output:
                 ptx.pass_barrier(supply.staged(piece, grid), 32 * plan.warps + 32)
             if plan.groups > 1:  # only now are its reads sure to have ended
