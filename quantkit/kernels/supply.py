@@ -6,14 +6,10 @@ from triton.experimental.gluon import language as gl
 from quantkit.kernels import boxes, channel, ptx, work
 from quantkit.kernels.ptx import Registers, Value
 
-
-@gluon.jit
-def staged(piece: Registers, grid: Registers) -> Value:
-    """The barrier at which a staged tile is handed over.
-
-    A helped piece may be so short that one warp is through it while another still stages the piece before.
-    """
-    return gl.where(work.is_helped(piece, grid), 3, 2)
+STAGED = gl.constexpr(2)  # the barrier at which a staged tile is handed over
+# A helped piece may be so short that one warp is through it while another still stages the piece before.
+# So it is staged only after this barrier.
+CAUGHT_UP = gl.constexpr(3)
 
 
 @gluon.jit
@@ -75,7 +71,9 @@ def store_staged(plan: gl.constexpr, grid: Registers, memory: Value, barriers: V
     while work.exists(piece, grid):
         strip, token = work.corner(plan, piece, grid)
         slot += (piece[2] - piece[1]) * plan.cells
-        ptx.sync_threads(staged(piece, grid), 32 * plan.warps + 32)
+        if work.is_helped(piece, grid):
+            ptx.pass_barrier(CAUGHT_UP, 32 * plan.warps + 32)
+        ptx.sync_threads(STAGED, 32 * plan.warps + 32)
         when = ptx.one_lane() & work.ends_tile(piece, grid)
         for cell in gl.static_range(plan.borrowed_slots):
             for row in gl.static_range(0, plan.tokens, plan.box_tokens):

@@ -57,7 +57,6 @@ def stage(plan: gl.constexpr, sums: Registers, corner: Registers, factors: Regis
     _, first, tokens = corner
     warp, lane = ptx.warp_and_lane()
     column = warp % 4 * 32 + (lane & 28)
-    ptx.sync_warp()  # other lanes may have staged the last tile here
     for box in gl.static_range(0, plan.tokens, plan.box_tokens):
         row = boxes.start(plan, first + box, tokens) - first + 2 * (lane & 3)
         to = [slot + 128 * (row + i) + (column ^ (row + i & 7) * 16) for i in (0, 1)]

@@ -237,6 +237,8 @@ def wide(
                     sums = parts.add(plan, sums, scratch, work.first_helper(piece, grid))
                 corner, factors = (strip, first, tokens), (token_scales, decode_gains(plan, gains), shift)
                 if plan.stages_output:
+                    if work.is_helped(piece, grid):
+                        ptx.sync_threads(supply.CAUGHT_UP, 32 * plan.warps + 32)
                     mine = memory + (slot + warp // 4) % plan.x_slots * plan.x_slot_bytes
                     tiles.stage(plan, epilogue.as_floats(sums), corner, factors, mine)
                 else:
@@ -244,7 +246,7 @@ def wide(
             elif is_first:
                 parts.leave(plan, sums, scratch)
             if plan.stages_output:
-                ptx.pass_barrier(supply.staged(piece, grid), 32 * plan.warps + 32)
+                ptx.pass_barrier(supply.STAGED, 32 * plan.warps + 32)
             if plan.groups > 1:  # only now are its reads sure to have ended
                 channel.release(xs[0], slot, True)
             piece = work.following(piece, grid)
