@@ -51,6 +51,7 @@ class Decoder(ABC):
     decode: ClassVar[Any]
     gain_divides: ClassVar[bool] = False
     bf16_gain: ClassVar[float] = 1.0  # what weights decoded to bf16 fall short by
+    instructions: ClassVar[int] = 40  # to decode a cell, roughly. With more, tiles of many tokens pay sooner.
     is_slow: ClassVar[bool] = False  # decoding takes longer than reading
 
     @property

@@ -21,7 +21,7 @@ TILES = {
 }
 MAX_PARTS = 8  # of a shared tile
 # Each tile is a kernel to compile. Up to the last of these token counts, a layer keeps to the few that serve them best.
-COMMON_TOKENS, FEW = (9, 16, 32, 64, 128, 192, 256, 300), 6
+COMMON_TOKENS, FEW = (9, 16, 32, 64, 128, 192, 208, 256, 300), 6
 
 
 class Tiling(NamedTuple):
@@ -62,7 +62,7 @@ class Tiling(NamedTuple):
         busy = self.tiles * self.steps / (steps * processors)
 
         # The loop takes about as long as the slowest of arithmetic, memory and L2.
-        cell = _slowest(3, 0.02 if plan.decoder.is_quick else 0.028, 0.00036 * plan.tokens)  # decoding, multiplying
+        cell = _slowest(3, 0.01 + 0.00025 * plan.decoder.instructions, 0.00036 * plan.tokens)  # decoding, multiplying
         arithmetic = steps * plan.warps * plan.cells * cell * (0.76 + 0.24 * busy)  # idle ones leave the others power
         arithmetic *= 1 + 0.3 * ((turns + shares) % plan.residents) / (turns + shares)  # four warps cannot fill one
         memory = self.steps * self.columns * plan.slot_bytes / 3.25e6

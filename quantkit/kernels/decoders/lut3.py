@@ -50,6 +50,7 @@ def _decode(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF: gl.c
 @dataclass(frozen=True)
 class Lut3Decoder(ExponentDecoder):
     decode_unscaled = _decode
+    instructions = 72
     bias = 7
 
     @property

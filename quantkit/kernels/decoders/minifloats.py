@@ -62,6 +62,7 @@ class MinifloatDecoder(Decoder):
 @dataclass(frozen=True)
 class MxDecoder(MinifloatDecoder, ExponentDecoder):
     decode_unscaled = _decode_unscaled
+    instructions = 80
 
     @property
     def fields(self) -> tuple[Field, ...]:
@@ -90,6 +91,7 @@ def _decode_nvfp4(self: gl.constexpr, words: Registers, CELL: gl.constexpr, HALF
 @dataclass(frozen=True)
 class Nvfp4Decoder(MinifloatDecoder):
     decode = _decode_nvfp4
+    instructions = 100
     gain_divides = True  # a stored reciprocal would not give the same float back
 
     @property

@@ -44,7 +44,7 @@ def _tables(dtype: torch.dtype) -> tuple[tuple[int, ...], ...]:
 @dataclass(frozen=True)
 class Nf4Decoder(Decoder):
     decode = _decode
-    is_slow = True
+    instructions, is_slow = 104, True
     bf16_tables, f16_tables = _tables(torch.bfloat16), _tables(torch.float16)
 
     @property
