@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +16,6 @@ from quantkit.hf.layers import Layer
 from quantkit.hf.lazy import LazyModel
 from quantkit.ranks import Ranks
 from quantkit.recipe import Recipe
-
-T = TypeVar("T")
 
 SMALL = 2**22  # weights in a layer whose operations are too short for a CPU's threads to share well
 SIDE_BY_SIDE = 4  # such layers, at most: more would only wait for the interpreter's lock
@@ -39,7 +37,7 @@ class Job:
     def device(self) -> torch.device:
         return self.source.device
 
-    def map(self, function: Callable[[str], T], names: Sequence[str]) -> dict[str, T]:
+    def map[T](self, function: Callable[[str], T], names: Sequence[str]) -> dict[str, T]:
         """`function` of each layer's name. Several ranks or threads share the calls, and all get all the results."""
 
         def call(name: str) -> T:
@@ -54,7 +52,7 @@ class Job:
         return {name: results[name] for name in names}
 
 
-def _in_threads(function: Callable[[str], T], names: Sequence[str], workers: int) -> dict[str, T]:
+def _in_threads[T](function: Callable[[str], T], names: Sequence[str], workers: int) -> dict[str, T]:
     """Each worker has an equal share of torch's threads, so a result does not depend on which one took it."""
     threads, inference = torch.get_num_threads(), torch.is_inference_mode_enabled()
 

@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from quantkit.errors import QuantKitError
 
-T = TypeVar("T")
-U = TypeVar("U")
 PATIENCE = timedelta(hours=12)  # the others wait while the first rank downloads or evaluates
 
 
@@ -25,7 +23,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
 
-    def map(self, function: Callable[[T], U], items: Sequence[T], device: torch.device | str = "cpu") -> list[U]:
+    def map[T, U](self, function: Callable[[T], U], items: Sequence[T], device: torch.device | str = "cpu") -> list[U]:
         """`function` of every item, each computed on one rank. Tensors in the results arrive on `device`."""
         if self.size == 1:
             return [function(item) for item in items]
@@ -42,7 +40,7 @@ class Ranks:
                 raise share
         return [shares[index % self.size][index // self.size] for index in range(len(items))]
 
-    def first(self, function: Callable[[], U]) -> U:
+    def first[U](self, function: Callable[[], U]) -> U:
         """Call `function` on the first rank alone. Every rank gets its result."""
         return self.map(lambda _: function(), [None])[0]
 

@@ -84,7 +84,7 @@ DAMAGE = {
 def test_damage_is_named(folder, kind, load):
     damage, message = DAMAGE[kind]
     damage(folder)
-    with pytest.raises(ValueError, match=message):  # a newer transformers refuses some of these itself
+    with pytest.raises(ValueError, match=message):  # transformers refuses some of these itself
         load(folder)
 
 

@@ -192,4 +192,4 @@ def test_the_kernel_compiles(capability, levels, uniform):
     signature = dict(zip(kernels.round_strip_kernel.arg_names, types, strict=True))
     source = triton.compiler.ASTSource(kernels.round_strip_kernel, signature, constants)
     target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
-    assert triton.compile(source, target, {"num_warps": 1}).asm["cubin"]
+    assert triton.compile(source, target, {"num_warps": 1, "enable_fp_fusion": False}).asm["cubin"]

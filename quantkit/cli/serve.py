@@ -1,4 +1,3 @@
-import importlib
 import runpy
 import sys
 from typing import Annotated
@@ -6,9 +5,9 @@ from typing import Annotated
 from typer import Context, Option
 
 from quantkit.cli.common import Model, TrustRemoteCode
-from quantkit.errors import QuantKitError, blame
+from quantkit.errors import QuantKitError
 
-INSTALL = "serving needs a few more packages: pip install 'transformers[serving]' requests"
+INSTALL = "serving needs a few more packages: pip install 'transformers[serving]'"
 
 
 def serve(
@@ -28,8 +27,6 @@ def serve(
         raise QuantKitError(f"name the model first: quantkit serve MODEL {model} ...")
     if not is_serve_available():
         raise QuantKitError(INSTALL)
-    with blame(INSTALL, ModuleNotFoundError):  # version 5.17 imports requests, and does not depend on it
-        importlib.import_module("transformers.cli.transformers")
     read_contents(locate(model))  # names a fault in one line, which the server does not
     options = ["--host", host, "--port", str(port), *["--trust-remote-code"] * trust_remote_code, *context.args]
     sys.argv = ["transformers", "serve", *options, "--", model]

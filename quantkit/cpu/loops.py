@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -28,12 +28,10 @@ from quantkit.cpu.vectors import (
     read_words,
 )
 
-T = TypeVar("T")
-
 CHAINS = 4  # sums that are under way at a time, at least: an FMA need not wait for the one before it
 
 
-class Arguments(NamedTuple, Generic[T]):
+class Arguments[T](NamedTuple):
     """64 bits each. The offsets of a strip's fields follow them."""
 
     taken: T  # strips that threads have claimed so far

@@ -6,7 +6,7 @@ always does, and one that the loop here cannot honour goes to transformers' own.
 
 import functools
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,12 +19,10 @@ from quantkit.decode.sequence import Sequence
 from quantkit.decode.steps import Steps
 from quantkit.errors import QuantKitError
 
-Model = TypeVar("Model")
-
 UNDERSTOOD = {"attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "tokenizer"}
 
 
-def optimize(model: Model) -> Model:
+def optimize[Model](model: Model) -> Model:
     """Make `model.generate` fast, in place. It takes the same arguments and gives the same results."""
     inner: Any = getattr(model, "get_base_model", lambda: model)()  # PEFT's wrapper calls that one's `generate`
     if not isinstance(inner, GenerationMixin):

@@ -16,8 +16,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.language.core import builtin, debug_barrier
 
+# Triton cannot read a `type` statement's alias in an annotation.
+# ruff: disable[UP040]
 Value: TypeAlias = gl.tensor  # a scalar of the kernel, or a Python number
 Registers: TypeAlias = gl.tuple  # a tuple of them
+# ruff: enable[UP040]
 Emit = Callable[..., Any]
 
 U32, I32, I64, F32 = gl.uint32, gl.int32, gl.int64, gl.float32
